@@ -108,7 +108,7 @@ class Config:
     contrast_entities: int = setting(1, "entities drawn for Eq. 7 in a step; 0 takes all", low=0)
     contrast_templates: int = setting(2, "templates drawn and pooled in a step; 0 takes all", low=0)
 
-    epochs: int = setting(3, "passes over the training data", low=1)
+    epochs: int = setting(0, "passes over the data; 0 makes 3, or more if it is small", low=0)
     batch_size: int = setting(16, "sentences in a step, over all processes", low=1)
     empty_share: float = setting(
         0.35, "the largest share of an epoch for sentences with no entity", low=0, high=1
@@ -173,6 +173,9 @@ class Entity(NamedTuple):
     last: int  # inclusive, as in the paper
     label: str
     score: float = 1.0
+
+    def shifted(self, words: int) -> Entity:
+        return Entity(self.first + words, self.last + words, self.label, self.score)
 
 
 @dataclass
@@ -803,7 +806,8 @@ class Tagger:
             model = SpanModel(encoder, len(manifest["labels"]), config)
             model.load_state_dict(weights, assign=True)
             tagger = cls(model, tokenizer, config, **{k: manifest[k] for k in SAVED_FIELDS})
-        set_precision(model.to(place), choose_precision(precision, place, tagger.int8_is_safe))
+        model.to(place)
+        set_precision(tagger, choose_precision(precision, place, tagger.int8_is_safe))
         return tagger
 
 
@@ -944,23 +948,42 @@ class Int8Linear(nn.Module):
     """A linear layer that multiplies 8-bit integers, for prediction on a CPU.
 
     Each output's weights and each subword's inputs get their own scale, which comes back out of
-    the product exactly. No scale is shared between subwords, so no text affects its neighbours.
+    the product. No scale is shared between subwords, so no text affects its neighbours.
+
+    A few input features are huge in every sentence, and would leave no bits for the others. So we
+    shrink them and grow their weights to match (SmoothQuant), judging by one `sample` of inputs.
     """
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, sample: Tensor) -> None:
         super().__init__()
-        self.integers, scale = self.quantize(linear.weight.detach())
-        self.scale, self.bias = scale.T, linear.bias
+        size = sample.flatten(0, -2).float().norm(dim=0) + 1e-6
+        self.shrink = (size / size.median()).clamp(min=1).rsqrt().to(sample.dtype)
+        self.integers, scale = self.quantize(linear.weight.detach().float() / self.shrink)
+        self.scale = scale[:, 0].to(sample.dtype)
+        self.bias = torch.zeros_like(self.scale) if linear.bias is None else linear.bias
 
     @staticmethod
     def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
         scale = x.abs().amax(dim=1, keepdim=True).clamp_(min=1e-6) / 126  # 126: room for rounding
-        return (x / scale).round_().to(torch.int8), scale
+        return x.div_(scale).round_().to(torch.int8), scale
 
     def forward(self, x: Tensor) -> Tensor:
-        integers, scale = self.quantize(x.flatten(0, -2))
-        y = torch._int_mm(integers, self.integers.T).to(x.dtype).mul_(scale).mul_(self.scale)
-        return (y if self.bias is None else y.add_(self.bias)).unflatten(0, x.shape[:-1])
+        integers, scale = self.quantize(x.flatten(0, -2) * self.shrink)
+        y = torch._int_mm(integers, self.integers.T).to(x.dtype).mul_(scale)
+        return torch.addcmul(self.bias, y, self.scale, out=y).unflatten(0, x.shape[:-1])
+
+
+@torch.no_grad()
+def convert_to_int8(tagger: Tagger) -> None:
+    """Show the encoder one fixed sentence, to sample each linear layer's inputs."""
+    encoder, samples = tagger.model.encoder.eval(), {}
+    for layer in encoder.modules():
+        if type(layer) is nn.Linear:
+            layer.register_forward_pre_hook(lambda layer, x: samples.update({layer: x[0]}))
+    sentence = "Ada Quill said that Milan is wonderful, but the 2 of us never went there."
+    words = word_pattern().findall(sentence)
+    encode(encoder, make_batch(tagger.tokenizer, to_subwords(tagger.tokenizer, [words]), 1).rows)
+    replace_layers(encoder, nn.Linear, lambda linear: Int8Linear(linear, samples.pop(linear)))
 
 
 class FastDropout(nn.Dropout):
@@ -1008,13 +1031,13 @@ def choose_precision(name: str, device: torch.device, int8_is_safe: bool = False
     return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def set_precision(model: SpanModel, precision: str) -> None:
+def set_precision(tagger: Tagger, precision: str) -> None:
     """Convert the encoder. The classifier is small, and stays in fp32."""
-    between = choose_precision("auto", model.encoder.device) if precision == "int8" else precision
-    for weight in model.encoder.parameters():  # not buffers: rotary frequencies need all their bits
-        weight.data = weight.data.to(torch.bfloat16 if between == "bf16" else torch.float32)
+    floats = choose_precision("auto", tagger.device) if precision == "int8" else precision
+    for weight in tagger.model.encoder.parameters():  # not buffers: rotary angles need their bits
+        weight.data = weight.data.to(torch.bfloat16 if floats == "bf16" else torch.float32)
     if precision == "int8":
-        replace_layers(model.encoder, nn.Linear, Int8Linear)
+        convert_to_int8(tagger)
 
 
 class Optimizer:
@@ -1096,9 +1119,13 @@ class Run:
         steps = math.ceil(
             len(epoch_order(self.examples, config, random.Random())) / config.batch_size
         )
-        self.optimizer = Optimizer(model, config, steps * config.epochs)
+        epochs = config.epochs or min(
+            max(3, math.ceil(100 / steps)), 30
+        )  # learning takes 100 steps
+        self.tagger.config = config = replace(config, epochs=epochs)
+        self.optimizer = Optimizer(model, config, steps * epochs)
         precision = choose_precision(config.precision, device)
-        set_precision(model, precision)
+        set_precision(self.tagger, precision)
         keep_freed_memory()
         self.history: list[dict[str, float]] = state.get("history", [])
         if self.history:
@@ -1212,15 +1239,18 @@ def new_tagger(config: Config, sentences: Sequence[Sentence]) -> tuple[Tagger, l
     model = SpanModel(encoder, len(labels), config).to(device)
     replace_layers(model, nn.Dropout, lambda dropout: FastDropout(dropout.p))
 
-    examples = []
-    for s, subwords in zip(
-        sentences, to_subwords(tokenizer, [s.words for s in sentences]), strict=True
-    ):
-        for start, stop in windows(subwords, config):
-            inside = [e for e in s.entities if start <= e.first and e.last < stop]
-            moved = [Entity(e.first - start, e.last - start, e.label) for e in inside]
-            examples.append(Sentence(s.words[start:stop], moved))
-    return Tagger(model, tokenizer, config, labels, templates), examples
+    tagger = Tagger(model, tokenizer, config, labels, templates)
+    return tagger, cut_to_windows(sentences, tagger)
+
+
+def cut_to_windows(sentences: Sequence[Sentence], tagger: Tagger) -> list[Sentence]:
+    """Sentences that fit the encoder, each with the entities that lie wholly inside it."""
+    pieces, tokenized = [], to_subwords(tagger.tokenizer, [s.words for s in sentences])
+    for sentence, subwords in zip(sentences, tokenized, strict=True):
+        for start, stop in windows(subwords, tagger.config):
+            inside = [e for e in sentence.entities if start <= e.first and e.last < stop]
+            pieces.append(Sentence(sentence.words[start:stop], [e.shifted(-start) for e in inside]))
+    return pieces
 
 
 def resplit_sentence(sentence: Sentence) -> Sentence:
@@ -1652,20 +1682,31 @@ def format_conllu(sentences: Iterable[Iterable[Sequence[str]]]) -> str:
     )
 
 
+def kinds(tree: Tree, entity: Entity) -> list[tuple[Any, ...]]:
+    """Ways in which a stand-in can be like a name, best first. The last is type and length alone.
+
+    A name of several words has a tree of its own, which one with other tags would not keep.
+    """
+    tags = tuple(row[UPOS] for row in tree.rows[entity.first : entity.last + 1])
+    by_tags = [(entity.label, tags, tree.words[entity.last]), (entity.label, tags)]
+    return [*(by_tags if len(tags) > 1 else []), (entity.label, len(tags))]
+
+
 class Treebank:
     """The parser's training data: its words, its names, and a TF-IDF index of its sentences."""
 
     def __init__(self, trees: Sequence[Tree], strategy: str) -> None:
         self.strategy, self.size = strategy, len(trees)
         self.vocabulary = {word for tree in trees for word in tree.words}
-        self.analyses: dict[Any, Counter[Any]] = defaultdict(Counter)  # name -> its lemmas and tags
-        uses = defaultdict(list)  # (type, length) -> each use of such a name, and its sentence
+        self.analyses: dict[Any, Counter[Any]] = defaultdict(Counter)  # a name's lemmas and tags
+        uses = defaultdict(list)  # kind -> each use of such a name, and its sentence
         for i, tree in enumerate(trees):
             for e in tree.entities:
-                name, rows = tree.mention(e), tree.rows[e.first : e.last + 1]
-                self.analyses[name][tuple(tuple(row[FORM:HEAD]) for row in rows)] += 1
-                uses[e.label, len(name)].append((name, i))
-        self.names = {}  # (type, length) -> its names, commonest first, and (name, sentence) pairs
+                analysis = tuple(tuple(row[FORM:HEAD]) for row in tree.rows[e.first : e.last + 1])
+                for kind in kinds(tree, e):
+                    self.analyses[kind, tree.mention(e)][analysis] += 1
+                    uses[kind].append((tree.mention(e), i))
+        self.names = {}  # kind -> its names, commonest first, and its uses as (name, sentence)
         for kind, used in uses.items():
             ranks = {n: i for i, (n, _) in enumerate(Counter(n for n, _ in used).most_common())}
             self.names[kind] = list(ranks), torch.tensor([(ranks[n], i) for n, i in used])
@@ -1699,8 +1740,11 @@ class Treebank:
 
         Ties go to the commonest name. `frequency` has no terms, so there everything is a tie.
         """
-        kind = entity.label, entity.last - entity.first + 1
-        if self.strategy == "none" or kind not in self.names:
+        options = kinds(tree, entity)
+        if len({row[UPOS] for row in tree.rows[entity.first : entity.last + 1]}) > 1:
+            options.pop()  # mixed tags show a structure, and the same length would not keep it
+        kind = next((kind for kind in options if kind in self.names), None)
+        if self.strategy == "none" or kind is None:
             return []
         similarity = torch.zeros(self.size)  # the cosine to each training sentence
         for term, weight in self.tf_idf(self.terms(tree)).items():
@@ -1708,7 +1752,7 @@ class Treebank:
             similarity.index_add_(0, sentences, weights, alpha=weight)
         names, uses = self.names[kind]
         totals = torch.zeros(len(names)).index_add_(0, uses[:, 0], similarity[uses[:, 1]])
-        return self.analyses[names[int(totals.argmax())]].most_common(1)[0][0]
+        return self.analyses[kind, names[int(totals.argmax())]].most_common(1)[0][0]
 
 
 def disguise(tree: Tree, treebank: Treebank, types: Sequence[str] | None) -> list[list[str]]:

@@ -167,7 +167,8 @@ def read(tmp_path, content, encoding="utf-8"):
         ("Tromsø\tB-LOC\nis\tO\t\n\t\n \n\nAda\tB-PER\nQuill I-PER\n", TWO),
         ("-DOCSTART- -X- O\nTromsø B-NP _ B-LOC\nis O _ O\n\nAda O _ B-PER\nQuill O _ I-PER", TWO),
         (
-            "# text = a O\n1\tTromsø\tB-LOC\t-\n2\tis\tO\t-\n\n#\tweb\n1 Ada B-PER -\n2 Quill I-PER -",
+            "# text = a O\n1\tTromsø\tB-LOC\t-\n2\tis\tO\t-\n\n"
+            "#\tweb\n1 Ada B-PER -\n2 Quill I-PER -",
             TWO,
         ),
         ("Tromsø B-LOC NNP\nis O VBZ\n\nAda B-PER NNP\nQuill I-PER NNP", TWO),
@@ -435,7 +436,8 @@ def test_each_encoder_matches_transformers_and_trains(config, tmp_path, family, 
     rows, plain = batch_of(tagger).rows, transformers.AutoModel.from_pretrained(encoder).to(device)
     expected = torch.cat([plain(torch.tensor([row], device=device))[0][0] for row in rows])
     for precision, error in [("fp32", 1e-5), ("bf16", 0.02)] + [("int8", 0.04)] * (device == "cpu"):
-        sn.set_precision(tagger.model.eval(), precision)
+        sn.set_precision(tagger, precision)
+        tagger.model.eval()
         with torch.no_grad():
             h = sn.encode(tagger.model.encoder, rows)
         assert (h - expected).norm() < error * expected.norm()
@@ -457,7 +459,7 @@ def test_optimizer_is_adamw_and_keeps_updates_too_small_for_bf16(untrained):
     optimizer = sn.Optimizer(model, config, steps=10**6)
     optimizer.schedule.lr_lambdas = [lambda _: 1] * 2
     optimizer.adamw.param_groups[0]["lr"] = 1e-4
-    sn.set_precision(model, "bf16")
+    sn.set_precision(untrained, "bf16")
     weight = model.encoder.embeddings.LayerNorm.weight  # all ones, where bf16's step is 0.004
     plain = torch.ones(32, requires_grad=True)
     adamw = torch.optim.AdamW([plain], lr=1e-4)
@@ -483,7 +485,8 @@ def test_a_text_alone_and_in_a_batch(trained, precision, rounding):
 def test_a_gpu_step_never_waits_for_the_host(config):
     tagger, _ = sn.new_tagger(replace(config, device="cuda"), SENTENCES)
     optimizer = sn.Optimizer(tagger.model, tagger.config, steps=10)
-    sn.set_precision(tagger.model.train(), "bf16")
+    sn.set_precision(tagger, "bf16")
+    tagger.model.train()
     before = tagger.model.output.weight.clone()
     try:
         for mode in "default", "error":  # the first step sets things up
@@ -679,7 +682,7 @@ def test_the_paper_preset_yields_to_flags(cli, config):
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        ("--epochs 0", "--epochs must be from 1"),
+        ("--batch-size 0", "--batch-size must be from 1"),
         ("--lr nan", "--lr must be"),
         ("--lr 1e6 --classifier-lr 1e6 --epochs 3", "not finite"),
         ("--encoder ./absent/encoder", "cannot load the encoder"),
@@ -838,6 +841,15 @@ def test_rephrasing_swaps_like_for_like_and_restores_everything(rephrase):
     rows = [line.split()[-3:] for line in err.splitlines()[1:]]
     assert rows == [["11", "0.00", "36.36"], ["3", "0.00", "100.00"], ["3", "0.00", "0.00"]]
     assert shown(rephrase("--types", "LOC").out)[6:8] == ["York:york:PROPN", "Bo:bo:PROPN"]
+
+
+def test_a_longer_name_keeps_its_structure(rephrase):
+    names = ["New/ADJ/B-LOC York/PROPN/I-LOC"] * 3 + ["Tay/PROPN/B-LOC Bridge/NOUN/I-LOC"] * 2
+    Path("train").write_text(conllu(*names, "Ohio/PROPN/B-LOC River/NOUN/I-LOC"))
+    endings = ["River/NOUN", "Valley/NOUN", "Rising/VERB"]
+    Path("in").write_text(conllu(*(f"Orn/PROPN/B-LOC {ending}/I-LOC" for ending in endings)))
+    forms = [seen.split(":")[0] for seen in shown(rephrase().out)]
+    assert forms == ["Ohio", "River", "Tay", "Bridge", "Orn", "Rising"]
 
 
 @pytest.mark.parametrize("spelling", ["name=", "SpaceAfter=No|ner="])
