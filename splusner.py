@@ -958,8 +958,11 @@ class Int8Linear(nn.Module):
         super().__init__()
         size = sample.flatten(0, -2).float().norm(dim=0) + 1e-6
         self.shrink = (size / size.median()).clamp(min=1).rsqrt().to(sample.dtype)
-        self.integers, scale = self.quantize(linear.weight.detach().float() / self.shrink)
-        self.scale = scale[:, 0].to(sample.dtype)
+        self.integers = torch.empty_like(linear.weight, dtype=torch.int8)
+        self.scale = torch.empty(linear.out_features, dtype=sample.dtype)
+        for i in range(0, linear.out_features, 64):  # in slices, or the temporaries triple memory
+            integers, scale = self.quantize(linear.weight[i : i + 64].float() / self.shrink)
+            self.integers[i : i + 64], self.scale[i : i + 64] = integers, scale[:, 0]
         self.bias = torch.zeros_like(self.scale) if linear.bias is None else linear.bias
 
     @staticmethod
@@ -1437,6 +1440,7 @@ def words_and_tags(path: Path, encoding: str) -> Iterator[tuple[int, list[str], 
     for i, cells in enumerate(rows):
         if len(cells) != width or width == 1:
             hint = "a tag is missing" if len(cells) <= width else "a word with spaces needs tabs"
+            hint += ", or the file is not split by tabs or spaces" * (width == 1)
             refuse(i, f"found {len(cells)} column(s), expected {max(width, 2)}: {hint}")
     columns = list(zip(*rows, strict=True))
     numbered = width > 2 and all(cell.isdecimal() for cell in columns[0])
