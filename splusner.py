@@ -30,6 +30,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import hashlib
+import io
 import json
 import math
 import os
@@ -238,28 +239,41 @@ UNSPACED += "\U00020000-\U0003ffff"  # Thai, Lao, Burmese, Khmer, Japanese and C
 MAX_SUBWORDS = 16  # of one word: more than a name needs, and a bound on what a long URL costs
 
 
+# Where a word goes on from the one before it, as in "IL-2", "isn't" and "@ada", but not "Ada's".
+JOINED = re.compile(r"(?<=\w)(?!['’]s\b)[-_'’./&]\w|(?<=\w[-_'’./&])\w|(?<=[@#])\w|(?<=['’])s\b")
+
+
 @cache
 def word_pattern() -> re.Pattern[str]:
-    """A word is a URL, a run of letters and digits, or any other character, with its marks.
-
-    >>> word_pattern().findall("Milan's wonderful, @ada! 上海")
-    ['Milan', "'", 's', 'wonderful', ',', '@', 'ada', '!', '上', '海']
-    """
+    """A word is a URL, a run of letters and digits, or any other character, with its marks."""
     marks = "".join(c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "M")
     mark = f"[{marks}\u00ad\u200c\u200d\U000e0100-\U000e01ef]"  # joiners and variants count too
     letter = rf"[^\W_{UNSPACED}]"
     return re.compile(rf"https?://[!-~]+|{letter}(?:{letter}|(?![ -~]){mark})*+|\S{mark}*+")
 
 
-def resplit(words: Sequence[str]) -> tuple[list[str], list[int]]:
-    """Split given words as raw text is split, so that the model always meets them one way.
+def split_text(text: str) -> list[str]:
+    """The words that the model reads. They are small, so that any name is a run of them.
 
-    Word i becomes the pieces from `starts[i]` up to `starts[i + 1]`.
+    Encoders such as RoBERTa see spaces. CoNLL files have one around every comma, so each word gets
+    one here, unless it is joined to the one before: to the encoder, "@ada" is not "@ ada".
 
-    >>> resplit(["Milan", "isn't", "dull"])
-    (['Milan', 'isn', "'", 't', 'dull'], [0, 1, 4, 5])
+    >>> split_text("Milan's wonderful, @ada! 上海")
+    [' Milan', " '", 's', ' wonderful', ' ,', ' @', 'ada', ' !', ' 上', ' 海']
     """
-    pieces = [word_pattern().findall(word) or [word] for word in words]
+    words = word_pattern().finditer(text)
+    return [word[0] if JOINED.match(text, word.start()) else " " + word[0] for word in words]
+
+
+def split_given(words: Sequence[str], config: Config) -> tuple[list[str], list[int]]:
+    """Split a corpus's words as raw text is split, so that the model always meets them one way.
+
+    Given word i becomes the model's words from `starts[i]` up to `starts[i + 1]`.
+
+    >>> split_given(["Milan", "isn't", "dull"], Config())
+    ([' Milan', ' isn', "'", 't', ' dull'], [0, 1, 4, 5])
+    """
+    pieces = [(config.resplit and split_text(word)) or [" " + word] for word in words]
     return list(chain.from_iterable(pieces)), [0, *accumulate(map(len, pieces))]
 
 
@@ -267,9 +281,9 @@ Subwords = list[list[int]]  # a sentence, as the subword ids of each of its word
 
 
 def to_subwords(tokenizer: Any, sentences: Sequence[Sequence[str]]) -> list[Subwords]:
-    """Tokenize each distinct word once, on its own, after the space that RoBERTa expects."""
+    """Tokenize each distinct word once, on its own."""
     words = list(dict.fromkeys(chain.from_iterable(sentences)))
-    texts = [unicodedata.normalize("NFC", " " + w).encode(errors="replace").decode() for w in words]
+    texts = [unicodedata.normalize("NFC", word).encode(errors="replace").decode() for word in words]
     encoded = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
     unknown = [tokenizer.unk_token_id]  # an invisible word may give no subword, but needs a vector
     ids = {w: e.ids[:MAX_SUBWORDS] or unknown for w, e in zip(words, encoded, strict=True)}
@@ -421,15 +435,13 @@ TYPE_NAMES = {"PER": "person", "LOC": "location", "ORG": "organization", "MISC":
 def fill(template: Template, mention: Sequence[str], label: str, config: Config) -> list[str]:
     """The words of one statement. The mention goes in as it stands, whatever it holds.
 
-    >>> [" ".join(fill(TEMPLATES[0], ["Milan"], label, Config())) for label in ("LOC", "O")]
-    ['Milan is a location entity .', 'Milan is not an entity .']
+    >>> ["".join(fill(TEMPLATES[0], [" Milan"], label, Config())) for label in ("LOC", "O")]
+    [' Milan is a location entity .', ' Milan is not an entity .']
     """
     names = TYPE_NAMES | parse_type_names(config.type_names)
     name = names.get(label) or names.get(label.upper()) or re.sub("[-_]", " ", label).lower()
     wording = template[1] if label == NO_ENTITY else template[0]
-    before, after = (
-        word_pattern().findall(s.replace("[TYPE]", name)) for s in wording.split("[SPAN]")
-    )
+    before, after = (split_text(s.replace("[TYPE]", name)) for s in wording.split("[SPAN]"))
     return [*before, *mention, *after]
 
 
@@ -654,18 +666,19 @@ THRESHOLDS = [i / 50 for i in range(1, 50)]
 def tune_threshold(dev: Sequence[Sentence], found: Found) -> tuple[float, float]:
     """The least score to accept, and its F1, from entities found at the lowest threshold.
 
-    A model is too shy of names it has not seen, so this matters more than any other setting. The
-    F1 curve is jagged: we take the middle of its best stretch, not its highest point. Filtering
-    after decoding is exact, because a span is only ever displaced by a surer one.
+    A model is too shy of names it has not seen, so it is often far below 0.5. Dev F1 is flat over
+    a wide range, and its peak is noise: within a point of the peak, we take the threshold that best
+    balances precision and recall. Filtering after decoding is exact, as only surer spans displace.
     """
     gold = entity_set([s.entities for s in dev])
-    curve = [
-        f1_score(gold, entity_set([[e for e in each if e.score >= least] for each in found]))["f1"]
+    curve = {
+        least: f1_score(gold, entity_set([[e for e in each if e.score >= least] for each in found]))
         for least in THRESHOLDS
-    ]
-    stretches = [sum(curve[max(i - 3, 0) : i + 4]) + curve[i] for i in range(len(curve))]
-    best = max(range(len(curve)), key=lambda i: (stretches[i], -abs(THRESHOLDS[i] - 0.5)))
-    return THRESHOLDS[best], curve[best]
+    }
+    peak = max(scores["f1"] for scores in curve.values())
+    good = [least for least in THRESHOLDS if curve[least]["f1"] >= peak - 0.01]
+    best = min(good, key=lambda t: (abs(curve[t]["precision"] - curve[t]["recall"]), abs(t - 0.5)))
+    return best, curve[best]["f1"]
 
 
 def validate(tagger: Tagger, dev: Sequence[Sentence]) -> float:
@@ -718,8 +731,11 @@ class Tagger:
         texts = [texts] if isinstance(texts, str) else list(texts)
         for text in texts:
             require_size(text)
-        pattern = re.compile(r"\S+") if pretokenized else word_pattern()
-        found = self.find([pattern.findall(text) for text in texts], threshold)
+        if pretokenized:
+            pattern, found = re.compile(r"\S+"), self.find([t.split() for t in texts], threshold)
+        else:
+            candidates = self.candidates([split_text(text) for text in texts], threshold)
+            pattern, found = word_pattern(), [decode(spans) for spans in candidates]
         results = []
         for text, entities in zip(texts, found, strict=True):
             offsets = [word.span() for word in pattern.finditer(text)] if entities else []
@@ -732,10 +748,8 @@ class Tagger:
         return results
 
     def find(self, sentences: Sequence[Sequence[str]], threshold: float | None = None) -> Found:
-        """The entities in sentences that are already split into words."""
-        if not self.config.resplit:
-            return [decode(spans) for spans in self.candidates(sentences, threshold)]
-        split = [resplit(words) for words in sentences]
+        """The entities in sentences that come split into words. No entity holds part of a word."""
+        split = [split_given(words, self.config) for words in sentences]
         candidates = self.candidates([pieces for pieces, _ in split], threshold)
         found = []
         for spans, (_, starts) in zip(candidates, split, strict=True):
@@ -778,13 +792,17 @@ class Tagger:
 
         Whenever the process dies, the folder holds one whole model: the old one or the new.
         """
-        stale = list(folder.glob("weights-*.safetensors"))
+        stale = [
+            *folder.glob("*weights-*.safetensors*"),
+            *folder.glob(".tmp*"),
+        ]  # a kill's leavings too
         weights = f"weights-{time.time_ns()}.safetensors"
         with replacing(folder / weights) as partial:
             if not (folder / MANIFEST).exists():
                 self.tokenizer.save_pretrained(folder)
                 self.model.encoder.config.save_pretrained(folder)
             save_file({k: v.contiguous() for k, v in self.model.state_dict().items()}, partial)
+            partial.chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read
         manifest = {"format": FORMAT, "weights": weights, "settings": asdict(self.config)}
         manifest |= {name: getattr(self, name) for name in SAVED_FIELDS}
         write_json(folder / MANIFEST, manifest)
@@ -984,9 +1002,9 @@ def convert_to_int8(tagger: Tagger) -> None:
         if type(layer) is nn.Linear:
             layer.register_forward_pre_hook(lambda layer, x: samples.update({layer: x[0]}))
     sentence = "Ada Quill said that Milan is wonderful, but the 2 of us never went there."
-    words = word_pattern().findall(sentence)
+    words = split_text(sentence)
     encode(encoder, make_batch(tagger.tokenizer, to_subwords(tagger.tokenizer, [words]), 1).rows)
-    replace_layers(encoder, nn.Linear, lambda linear: Int8Linear(linear, samples.pop(linear)))
+    replace_layers(encoder, nn.Linear, lambda x: Int8Linear(x, samples[x]) if x in samples else x)
 
 
 class FastDropout(nn.Dropout):
@@ -1138,8 +1156,7 @@ class Run:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             self.model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
         if self.writer:
-            self.folder = Path(config.out) if config.out else new_run_folder(config)
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder = Path(config.out) if state else claim_folder(config)
             self.save_state()
         note(f"Training {config.encoder} on {device} in {precision}, on spans of up to "
              f"{config.max_width} words.")  # fmt: skip
@@ -1228,8 +1245,7 @@ def new_tagger(config: Config, sentences: Sequence[Sentence]) -> tuple[Tagger, l
             f"--type-names: the training data has no type {', '.join(sorted(unknown))}"
         )
     device = choose_device(config.device)
-    if config.resplit:
-        sentences = [resplit_sentence(sentence) for sentence in sentences]
+    sentences = [split_sentence(sentence, config) for sentence in sentences]
     widths = sorted(e.last - e.first + 1 for s in sentences for e in s.entities)
     max_width = config.max_width or min(max(widths[int(0.995 * len(widths))], 4), 32)
 
@@ -1256,8 +1272,8 @@ def cut_to_windows(sentences: Sequence[Sentence], tagger: Tagger) -> list[Senten
     return pieces
 
 
-def resplit_sentence(sentence: Sentence) -> Sentence:
-    words, starts = resplit(sentence.words)
+def split_sentence(sentence: Sentence, config: Config) -> Sentence:
+    words, starts = split_given(sentence.words, config)
     moved = [Entity(starts[e.first], starts[e.last + 1] - 1, e.label) for e in sentence.entities]
     return Sentence(words, moved)
 
@@ -1317,7 +1333,10 @@ def require_unused(out: str) -> None:
             raise InputError("it is not empty, and nothing is ever overwritten; give another --out")
 
 
-def new_run_folder(config: Config) -> Path:
+def claim_folder(config: Config) -> Path:
+    require_unused(config.out)  # again: another run may have taken it while the encoder loaded
+    if config.out:
+        return Path(config.out)
     for number in count(1):
         folder = RUNS / f"{Path(config.data).resolve().stem}-{number}"
         with suppress(FileExistsError):
@@ -1609,7 +1628,7 @@ class Partition:
         for i, sentence in enumerate(self.sentences):
             alike[len(sentence.entities)].append(i)
         movable = [i for i, mentions in enumerate(self.mentions) if mentions]
-        for _ in range(min(200 * len(movable), 1_000_000)):
+        for _ in range(min(200 * len(movable), 400_000)):
             if (before := gap()) < 0.002:
                 break
             i = self.rng.choice(movable)
@@ -1635,7 +1654,8 @@ def repartition(
         corpus = {"train": pool[2 * n :], "dev": pool[:n], "test": pool[n : 2 * n]}
     partition = Partition(corpus, seed)
     if abs(partition.approach(rate) - rate) > 0.02:
-        low, high = (Partition(corpus, seed).approach(end) for end in (0, 1))
+        other_end = Partition(corpus, seed).approach(rate < partition.rate("test"))
+        low, high = sorted([partition.rate("test"), other_end])
         raise InputError(f"found no split at {rate}; the search reaches {low:.2f} to {high:.2f}")
     placed = list(zip(partition.sentences, partition.homes, strict=True))
     return {split: [s for s, home in placed if home == split] for split in corpus}
@@ -1940,7 +1960,7 @@ def run_predict(args: argparse.Namespace) -> None:
 @torch.no_grad()
 def run_explain(args: argparse.Namespace) -> None:
     """walk one sentence through a model, in the paper's order"""
-    tagger, words = open_model(args), word_pattern().findall(args.text)
+    tagger, words = open_model(args), split_text(args.text)
     config, parts = tagger.config, tagger.model.parts
     [subwords] = to_subwords(tagger.tokenizer, [words])
     if len(list(windows(subwords, config))) != 1:
@@ -1948,11 +1968,11 @@ def run_explain(args: argparse.Namespace) -> None:
     batch = make_batch(tagger.tokenizer, [subwords], config.max_width)
 
     def name(span: Entity) -> str:
-        return " ".join(words[span.first : span.last + 1])
+        return "".join(words[span.first : span.last + 1]).strip()
 
     spelt = ("|".join(tagger.tokenizer.convert_ids_to_tokens(ids)) for ids in subwords)
     say(
-        f"Words: {' '.join(words)}\nSubwords, each encoded as a vector h (Eq. 1): {' '.join(spelt)}"
+        f"Words: {' '.join(map(str.strip, words))}\nSubwords, each encoded as a vector h (Eq. 1): {' '.join(spelt)}"
     )
     say(f"Candidates: {len(batch.spans)} spans of up to {config.max_width} words")
     sizes = [f"h_b {parts[0]} + h_e {parts[1]} (Eq. 2)", f"z_l {parts[2]} (Eq. 3)"]
@@ -1980,7 +2000,9 @@ def run_explain(args: argparse.Namespace) -> None:
         ids = statements(tagger, [mention], tagger.templates)
         vectors = mean_per_row(encode(tagger.model.encoder, ids), ids)
         cosines = similarities(c, vectors, len(tagger.labels))[0].tolist()
-        filled = [" ".join(fill(tagger.templates[0], mention, y, config)) for y in tagger.labels]
+        filled = [
+            "".join(fill(tagger.templates[0], mention, y, config)).strip() for y in tagger.labels
+        ]
         ranked = sorted(zip(cosines, filled, strict=True), reverse=True)
         header = [
             f"In training only (Eq. 7, 8): 1 of {len(tagger.templates)} templates",
@@ -2054,7 +2076,7 @@ def run_rephrase(args: argparse.Namespace) -> None:
         for row, parsed_row in zip(tree.rows, result.rows, strict=True):
             row[HEAD:MISC] = parsed_row[HEAD:MISC]  # the rest of the row was never changed
     text = format_conllu(tree.lines for tree in gold)
-    sys.stdout.buffer.write((visible(text) if sys.stdout.isatty() else text).encode())
+    sys.stdout.write(visible(text) if sys.stdout.isatty() else text)
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -2128,6 +2150,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale
     try:
         args.run(args)
         sys.stdout.flush()
@@ -2135,7 +2159,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
-    except (InputError, OSError, UnicodeError, torch.OutOfMemoryError) as error:
+    except (InputError, OSError, torch.OutOfMemoryError) as error:
         print(visible(f"error: {error}"), file=sys.stderr)
         return 1
     return 0

@@ -390,8 +390,8 @@ def test_mentions_and_type_names_go_into_templates_as_text(tmp_path):
     (tmp_path / "t").write_text("[SPAN]: [TYPE]\t[SPAN]: no\n")
     [template] = sn.read_templates(tmp_path / "t", "utf-8")
     config, mention = Config(type_names="GPE=nation state"), ["{0}", "%s", "[TYPE]"]
-    assert sn.fill(template, mention, "GPE", config) == [*mention, ":", "nation", "state"]
-    assert sn.fill(template, ["x"], "creative-work", config) == ["x", ":", "creative", "work"]
+    assert sn.fill(template, mention, "GPE", config) == [*mention, " :", " nation", " state"]
+    assert sn.fill(template, ["x"], "creative-work", config) == ["x", " :", " creative", " work"]
 
 
 def test_decoding_keeps_what_no_surer_kept_span_overlaps():
@@ -421,7 +421,14 @@ def test_an_epoch_has_every_entity_and_a_capped_share_of_empty_sentences():
 def test_the_threshold_parts_right_from_wrong():
     found = [[Entity(0, 0, "LOC", 0.31), Entity(2, 2, "LOC", 0.09)]]
     threshold, f1 = sn.tune_threshold(SENTENCES[:1], found)
-    assert 0.12 < threshold < 0.28 and f1 == 1
+    assert (threshold, f1) == (0.3, 1)
+
+
+def test_of_equally_good_thresholds_the_balanced_one_wins():
+    dev = [SENTENCES[0]] * 400
+    right, wrong = Entity(0, 0, "LOC", 0.9), Entity(2, 2, "LOC", 0.11)
+    found = [[right]] * 396 + [[wrong]] * 4  # keeping the wrong ones costs half a point of F1
+    assert sn.tune_threshold(dev, found) == (0.1, 0.99)
 
 
 # Fast paths against plain ones
@@ -519,13 +526,19 @@ def test_a_gpu_step_never_waits_for_the_host(config):
 )
 def test_names_can_be_found_at_exact_offsets(tagger, text, start, end):
     words = list(sn.word_pattern().finditer(text))
-    [spans] = tagger.candidates([[word[0] for word in words]], threshold=0)
+    [spans] = tagger.candidates([sn.split_text(text)], threshold=0)
     assert [(words[s.first].start(), words[s.last].end()) for s in spans].count((start, end)) == 1
 
 
 @pytest.mark.parametrize("text", ["नई दिल्ली में", "Zoe\u0308 می\u200cروم"])
 def test_words_are_not_cut_at_marks(text):
     assert sn.word_pattern().findall(text) == text.split()
+
+
+def test_raw_text_and_a_corpus_give_the_model_the_same_words():
+    given = ["Acme", "'s", "IL-2", "(", "@ada", ")", "isn't", "in", "上海", ",", "#snow", ":)", "."]
+    raw = "Acme's IL-2 (@ada) isn't in 上海, #snow :)."
+    assert sn.split_given(given, Config())[0] == sn.split_text(raw)
 
 
 def test_special_and_invisible_words_are_plain_words(tagger):
@@ -545,7 +558,9 @@ def test_a_long_training_sentence_keeps_every_entity(config):
     words = [f"w{i}" for i in range(300)]
     long = Sentence(words, [Entity(i, i + 2, "X") for i in range(0, 297, 3)])
     _, examples = sn.new_tagger(config, [long])
-    assert len(examples) > 4 and sn.mentions_of(examples) == sn.mentions_of([long])
+    assert len(examples) > 4 and sn.mentions_of(examples) == sn.mentions_of(
+        [sn.split_sentence(long, config)]
+    )
 
 
 def test_predict_gives_one_result_per_text(tagger):
