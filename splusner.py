@@ -131,8 +131,9 @@ class Config:
                 object.__setattr__(self, item.name, str(value))
             if value not in rule.get("choices", [value]):
                 raise InputError(f"{flag(item.name)} must be one of {', '.join(rule['choices'])}")
-            if "low" in rule and not rule["low"] <= value <= (high := rule.get("high", 10**6)):
-                raise InputError(f"{flag(item.name)} must be from {rule['low']} to {high}")
+            low, high = rule.get("low"), rule.get("high", 10**6)
+            if low is not None and not low <= value <= high:
+                raise InputError(f"{flag(item.name)} must be from {low} to {high}")
 
 
 def flag(name: str) -> str:
@@ -570,15 +571,24 @@ def ooe_rate(sentences: Iterable[Sentence], training: Iterable[Sentence]) -> flo
 # ==================================================================================================
 
 
+UNKNOWN = -100  # the label that cross-entropy skips
+
+
 def gold_labels(sentences: Sequence[Sentence], spans: Tensor, tagger: Tagger) -> Tensor:
-    """Each candidate's y, [S]. For "Milan is wonderful" it is LOC at (0, 0) and O elsewhere."""
-    *offsets, n_words = accumulate((len(s.words) for s in sentences), initial=0)
-    table = torch.zeros(n_words, tagger.config.max_width, dtype=torch.long)  # by start and length
-    for offset, sentence in zip(offsets, sentences, strict=True):
+    """Each candidate's y, [S]. For "Milan is wonderful" it is LOC at (0, 0) and O elsewhere.
+
+    A corpus that tags "@ada" as O says nothing of "ada", so a span that starts there has no label.
+    """
+    tables = []
+    for sentence in sentences:
+        by_start = torch.tensor([0 if word[0] == " " else UNKNOWN for word in sentence.words])
+        table = by_start[:, None].repeat(1, tagger.config.max_width)  # by first word and length
         for first, last, label, _ in sentence.entities:
+            table[first : last + 1] = 0
             if last - first < tagger.config.max_width:
-                table[offset + first, last - first] = tagger.labels.index(label)
-    return table[spans[:, 0], spans[:, 1] - spans[:, 0]]
+                table[first, last - first] = tagger.labels.index(label)
+        tables.append(table)
+    return torch.cat(tables)[spans[:, 0], spans[:, 1] - spans[:, 0]]
 
 
 def draw(items: Sequence[Any], budget: int, rng: random.Random) -> list[Any]:
@@ -664,21 +674,20 @@ THRESHOLDS = [i / 50 for i in range(1, 50)]
 
 
 def tune_threshold(dev: Sequence[Sentence], found: Found) -> tuple[float, float]:
-    """The least score to accept, and its F1, from entities found at the lowest threshold.
+    """The threshold on scores, and its F1, from the entities found at the lowest threshold.
 
-    A model is too shy of names it has not seen, so it is often far below 0.5. Dev F1 is flat over
-    a wide range, and its peak is noise: within a point of the peak, we take the threshold that best
-    balances precision and recall. Filtering after decoding is exact, as only surer spans displace.
+    Models are shy of names they have not seen, so a good threshold is often far below 0.5. The F1
+    curve is jagged: we take the middle of its best stretch, not its highest point. Filtering after
+    decoding is exact, because a span is only ever displaced by a surer one.
     """
     gold = entity_set([s.entities for s in dev])
-    curve = {
-        least: f1_score(gold, entity_set([[e for e in each if e.score >= least] for each in found]))
+    curve = [
+        f1_score(gold, entity_set([[e for e in each if e.score >= least] for each in found]))["f1"]
         for least in THRESHOLDS
-    }
-    peak = max(scores["f1"] for scores in curve.values())
-    good = [least for least in THRESHOLDS if curve[least]["f1"] >= peak - 0.01]
-    best = min(good, key=lambda t: (abs(curve[t]["precision"] - curve[t]["recall"]), abs(t - 0.5)))
-    return best, curve[best]["f1"]
+    ]
+    stretches = [sum(curve[max(i - 3, 0) : i + 4]) + curve[i] for i in range(len(curve))]
+    best = max(range(len(curve)), key=lambda i: (stretches[i], -abs(THRESHOLDS[i] - 0.5)))
+    return THRESHOLDS[best], curve[best]
 
 
 def validate(tagger: Tagger, dev: Sequence[Sentence]) -> float:
@@ -1971,9 +1980,8 @@ def run_explain(args: argparse.Namespace) -> None:
         return "".join(words[span.first : span.last + 1]).strip()
 
     spelt = ("|".join(tagger.tokenizer.convert_ids_to_tokens(ids)) for ids in subwords)
-    say(
-        f"Words: {' '.join(map(str.strip, words))}\nSubwords, each encoded as a vector h (Eq. 1): {' '.join(spelt)}"
-    )
+    say(f"Words: {' '.join(map(str.strip, words))}")
+    say(f"Subwords, each encoded as a vector h (Eq. 1): {' '.join(spelt)}")
     say(f"Candidates: {len(batch.spans)} spans of up to {config.max_width} words")
     sizes = [f"h_b {parts[0]} + h_e {parts[1]} (Eq. 2)", f"z_l {parts[2]} (Eq. 3)"]
     sizes += [f"c {parts[3]} (Eq. 5, 6)"] * bool(parts[3])

@@ -421,14 +421,13 @@ def test_an_epoch_has_every_entity_and_a_capped_share_of_empty_sentences():
 def test_the_threshold_parts_right_from_wrong():
     found = [[Entity(0, 0, "LOC", 0.31), Entity(2, 2, "LOC", 0.09)]]
     threshold, f1 = sn.tune_threshold(SENTENCES[:1], found)
-    assert (threshold, f1) == (0.3, 1)
+    assert 0.12 < threshold < 0.28 and f1 == 1
 
 
-def test_of_equally_good_thresholds_the_balanced_one_wins():
-    dev = [SENTENCES[0]] * 400
-    right, wrong = Entity(0, 0, "LOC", 0.9), Entity(2, 2, "LOC", 0.11)
-    found = [[right]] * 396 + [[wrong]] * 4  # keeping the wrong ones costs half a point of F1
-    assert sn.tune_threshold(dev, found) == (0.1, 0.99)
+def test_the_inside_of_a_word_tagged_o_teaches_nothing(untrained):
+    sentence = sn.split_sentence(Sentence(["@ada", "IL-2"], [Entity(1, 1, "ORG")]), Config())
+    spans = torch.tensor([[0, 1], [1, 1], [2, 2], [4, 4], [2, 4]])  # @ada, ada, IL, 2, IL-2
+    assert sn.gold_labels([sentence], spans, untrained).tolist() == [0, sn.UNKNOWN, 0, 0, 2]
 
 
 # Fast paths against plain ones
