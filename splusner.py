@@ -21,6 +21,8 @@ The map. Sections 3 to 8 are the method; a first reader can skim 1 and 2, and st
     5. Templates (Eq. 7)                 C corpora, D rephrasing
     6. Greedy decoding               11. Command line
 
+A `Tagger` (section 9) holds a model with its tokenizer, settings, labels and templates.
+
 Shapes in comments: B sentences, T subwords, W words and S spans, each counted over a whole batch;
 E entities, K templates, Y labels; d is the size of the encoder's vectors, d' of a length's.
 """
@@ -240,8 +242,14 @@ UNSPACED += "\U00020000-\U0003ffff"  # Thai, Lao, Burmese, Khmer, Japanese and C
 MAX_SUBWORDS = 16  # of one word: more than a name needs, and a bound on what a long URL costs
 
 
-# Where a word goes on from the one before it, as in "IL-2", "isn't" and "@ada", but not "Ada's".
-JOINED = re.compile(r"(?<=\w)(?!['’]s\b)[-_'’./&]\w|(?<=\w[-_'’./&])\w|(?<=[@#])\w|(?<=['’])s\b")
+# Matches where a word is joined to the one before it. A first reader can skip to `split_text`.
+JOINED = re.compile(
+    r"""(?<=\w) (?!['’]s\b) [-_'’./&] \w    # at the "-" of IL-2, but not the "'" of Ada's
+      | (?<=\w[-_'’./&]) \w                 # at the "2" of IL-2
+      | (?<=[@#]) \w                        # at the "ada" of @ada
+      | (?<=['’]) s\b                       # at the "s" of a lone 's""",
+    re.VERBOSE,
+)
 
 
 @cache
@@ -269,12 +277,13 @@ def split_text(text: str) -> list[str]:
 def split_given(words: Sequence[str], config: Config) -> tuple[list[str], list[int]]:
     """Split a corpus's words as raw text is split, so that the model always meets them one way.
 
-    Given word i becomes the model's words from `starts[i]` up to `starts[i + 1]`.
+    Given word i becomes the pieces from `starts[i]` up to `starts[i + 1]`. From here on, and in
+    every span, a "word" is such a piece.
 
     >>> split_given(["Milan", "isn't", "dull"], Config())
     ([' Milan', ' isn', "'", 't', ' dull'], [0, 1, 4, 5])
     """
-    pieces = [(config.resplit and split_text(word)) or [" " + word] for word in words]
+    pieces = [split_text(w) if config.resplit and w.strip() else [" " + w] for w in words]
     return list(chain.from_iterable(pieces)), [0, *accumulate(map(len, pieces))]
 
 
@@ -331,7 +340,7 @@ def make_batch(tokenizer: Any, sentences: Sequence[Subwords], max_width: int) ->
     rows = [[opening, *chain.from_iterable(sentence), closing] for sentence in sentences]
     sizes = torch.tensor([len(word) for sentence in sentences for word in sentence])  # [W]
     owner = torch.tensor([i for i, sentence in enumerate(sentences) for _ in sentence])  # [W]
-    last = sizes.cumsum(0) + 2 * owner  # each earlier sentence adds its [CLS] and [SEP]
+    last = (sizes.cumsum(0) - 1) + (2 * owner + 1)  # each [CLS] and [SEP] so far shifts it along
     words = torch.stack([last - sizes + 1, last, owner], dim=1)
     return Batch(rows, words, candidate_spans([len(s) for s in sentences], max_width))
 
@@ -359,7 +368,10 @@ class SpanModel(nn.Module):
             self.output.bias[0] = 5.0  # nearly every span is no entity: start out knowing that
 
     def forward(self, batch: Batch, use_context: bool = True) -> tuple[Tensor, Tensor]:
-        """Every span's label scores, [S, Y], and every sentence's vector, [B, d]."""
+        """Every span's label scores, [S, Y], and every sentence's vector, [B, d].
+
+        `encode` (Appendix A) runs the encoder and gives one vector a subword, [CLS] and [SEP] too.
+        """
         h = encode(self.encoder, batch.rows)  # Eq. 1: h = Encoder(x)                    [T, d]
         c = mean_per_row(h, batch.rows)  # Eq. 5: c = the mean of a sentence's h         [B, d]
         return self.classify(h, c if use_context else torch.zeros_like(c), batch), c
@@ -367,7 +379,7 @@ class SpanModel(nn.Module):
     def classify(self, h: Tensor, c: Tensor, batch: Batch) -> Tensor:
         """F(z) for each span from word b to word e, where
 
-            Eq. 2   z_b = [h_b; h_e]       the first subword of b and the last subword of e
+            Eq. 2   z_b = [h_b; h_e]       the boundary: b's first subword and e's last
             Eq. 3   z   = [z_b; z_l]       with a learnt vector for the span's length
             Eq. 6   z   = [z_b; z_l; c]    with the sentence's vector
 
@@ -380,7 +392,7 @@ class SpanModel(nn.Module):
         as_start = F.linear(pick(h, first), w_b, self.hidden.bias)  # [W, hidden]
         as_end = F.linear(pick(h, last), w_e)  # [W, hidden]
         by_length = F.linear(self.length.weight, w_l)  # [max_width, hidden]
-        if self.parts[-1]:
+        if self.parts[-1]:  # --method spanner has no c
             as_start = as_start + pick(F.linear(c, w_c), owner)
         hidden = pick(as_start, b) + pick(as_end, e) + pick(by_length, e - b)  # [S, hidden]
         return self.output(self.dropout(F.gelu(hidden)))  # [S, Y]
@@ -392,15 +404,16 @@ def pick(table: Tensor, indices: Tensor) -> Tensor:
 
 
 def mean_per_row(h: Tensor, rows: Sequence[Sequence[int]]) -> Tensor:
-    """
+    """The mean of each row's vectors, from [T, d] to [B, d].
+
     >>> mean_per_row(torch.tensor([[1.0], [3.0], [8.0]]), rows=[[7, 7], [7]]).tolist()
     [[2.0], [8.0]]
     """
-    starts = indices(accumulate(map(len, rows[:-1]), initial=0), h.device)
+    starts = to_tensor(accumulate(map(len, rows[:-1]), initial=0), h.device)
     return F.embedding_bag(torch.arange(len(h), device=h.device), h, starts, mode="mean")
 
 
-def indices(values: Iterable[Any], device: torch.device) -> Tensor:
+def to_tensor(values: Iterable[Any], device: torch.device) -> Tensor:
     """Integers as a tensor, sent to the device without waiting for it."""
     return torch.tensor(list(values)).to(device, non_blocking=True)
 
@@ -499,7 +512,8 @@ def contests(candidates: Iterable[Entity]) -> Iterator[tuple[Entity, Entity | No
 
 
 def decode(candidates: Iterable[Entity]) -> list[Entity]:
-    """
+    """The spans that win, in the order of the text.
+
     >>> decode([Entity(0, 1, "ORG", 0.6), Entity(0, 0, "LOC", 0.9)])  # "Milan is", "Milan"
     [Entity(first=0, last=0, label='LOC', score=0.9)]
     """
@@ -521,7 +535,8 @@ def entity_set(found: Found) -> set[tuple[int, int, int, str]]:
 
 
 def f1_score(gold: set[Any], predicted: set[Any]) -> dict[str, Any]:
-    """
+    """The share of predictions that are right, of gold that is found, and their harmonic mean.
+
     >>> f1_score({"Milan", "Ada", "Acme"}, {"Milan"})["f1"]
     0.5
     """
@@ -598,7 +613,9 @@ def draw(items: Sequence[Any], budget: int, rng: random.Random) -> list[Any]:
 def joint_loss(
     tagger: Tagger, model: nn.Module, sentences: Sequence[Sentence], rng: random.Random
 ) -> tuple[Tensor, Tensor]:
-    """Eq. 8 summed over the sentences, and for the log: L1, L2, L2's hits and its entities.
+    """Eq. 8 summed over the sentences, and four sums for the log.
+
+    Those are L1, L2, the entities whose true statement was the nearest (hits), and all entities.
 
     Eq. 7 in full encodes 14 times as many subwords as the sentences hold on WNUT-2017. So a step
     draws a few entities and templates, and the drawn entities' mean loss stands for all of them.
@@ -608,7 +625,7 @@ def joint_loss(
     drawn = draw(entities, config.contrast_entities, rng) if config.method == "splusner" else []
     subwords = to_subwords(tagger.tokenizer, [s.words for s in sentences])
     batch = make_batch(tagger.tokenizer, subwords, config.max_width)
-    if drawn:  # the statements ride along in the same pass of the same encoder
+    if drawn:  # the statements ride along as rows with no spans: they only add rows to c
         templates = draw(tagger.templates, config.contrast_templates, rng)
         batch.rows.extend(
             statements(tagger, [sentences[i].mention(e) for i, e in drawn], templates)
@@ -619,8 +636,8 @@ def joint_loss(
     l1 = F.cross_entropy(scores, y, reduction="sum")  # Eq. 4: L1 = Σ CE(F(z), y) over the spans
     l2 = hits = torch.zeros((), device=device)
     if drawn:
-        anchors = pick(c, indices((i for i, _ in drawn), device))  # [E, d]
-        gold = indices((tagger.labels.index(e.label) for _, e in drawn), device)  # [E]
+        anchors = pick(c, to_tensor((i for i, _ in drawn), device))  # [E, d]
+        gold = to_tensor((tagger.labels.index(e.label) for _, e in drawn), device)  # [E]
         similarity = similarities(anchors, c[len(sentences) :], len(tagger.labels))  # [E, Y]
         l2 = info_nce(similarity, gold, config.temperature).mean() * len(entities)
         hits = (similarity.argmax(dim=1) == gold).float().mean() * len(entities)
@@ -652,8 +669,8 @@ def train_epoch(run: Run) -> dict[str, float]:
         batch = examples[start : start + config.batch_size]
         share = batch[rank::processes]  # a process with no share still steps, at no weight
         loss, log = joint_loss(run.tagger, run.model, share or batch[:1], rng)
-        (loss * bool(share) * processes / len(batch)).backward()
-        run.optimizer.step()
+        (loss * bool(share) * processes / len(batch)).backward()  # alone: loss / len(batch)
+        run.optimizer.step()  # it also clips and clears the gradients
         totals += log * bool(share)
         run.progress.update()
         if step % 32 == 0:  # looking makes a GPU wait, so look seldom
@@ -792,19 +809,20 @@ class Tagger:
                 i = bisect_right(offsets, first) - 1
                 window, shift = group[i], group[i].start - offsets[i]
                 span = Entity(first + shift, last + shift, self.labels[label + 1], p)
-                if span.first + span.last in window.judges:
+                if span.first + span.last in window.judges:  # else its neighbour decides
                     found[window.text].append(span)
         return found
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: str | Path) -> None:
         """Write new weights beside the old, then switch the manifest to them in one rename.
 
         Whenever the process dies, the folder holds one whole model: the old one or the new.
         """
-        stale = [
-            *folder.glob("*weights-*.safetensors*"),
-            *folder.glob(".tmp*"),
-        ]  # a kill's leavings too
+        if any(isinstance(layer, Int8Linear) for layer in self.model.modules()):
+            raise InputError("int8 has dropped the exact weights: load in fp32 or bf16 to save")
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        stale = [*folder.glob("*weights-*.safetensors*"), *folder.glob(".tmp*")]  # partial ones too
         weights = f"weights-{time.time_ns()}.safetensors"
         with replacing(folder / weights) as partial:
             if not (folder / MANIFEST).exists():
@@ -851,7 +869,7 @@ class Window(NamedTuple):
     text: int
     start: int  # its first word's place in that text
     subwords: Subwords
-    judges: range  # it decides the spans whose first + last is in here
+    judges: range  # the midpoints of the spans that it decides, doubled: first + last
 
 
 def window_groups(
@@ -932,10 +950,10 @@ def encode(encoder: Any, rows: Sequence[Sequence[int]]) -> Tensor:
     if spare := -total % 32:  # matrix products are fastest in whole tiles: add a throwaway row
         rows, lengths = [*rows, [0] * spare], [*lengths, spare]
     output = encoder(
-        input_ids=indices(chain.from_iterable(rows), device)[None],
-        position_ids=indices((p for n in lengths for p in range(first, first + n)), device)[None],
+        input_ids=to_tensor(chain.from_iterable(rows), device)[None],
+        position_ids=to_tensor((p for n in lengths for p in range(first, first + n)), device)[None],
         row_lengths=lengths,
-        row_starts=indices(accumulate(lengths, initial=0), device).int(),
+        row_starts=to_tensor(accumulate(lengths, initial=0), device).int(),
     )
     return output.last_hidden_state[0, :total].float()
 
@@ -943,11 +961,11 @@ def encode(encoder: Any, rows: Sequence[Sequence[int]]) -> Tensor:
 def encode_padded(encoder: Any, rows: Sequence[Sequence[int]]) -> Tensor:
     """The plain way, which suits any encoder: pad the rows, mask the padding, then drop it."""
     device, longest = encoder.device, max(map(len, rows))
-    ids = indices(([*row] + [0] * (longest - len(row)) for row in rows), device)
-    mask = indices(([1] * len(row) + [0] * (longest - len(row)) for row in rows), device)
+    ids = to_tensor(([*row] + [0] * (longest - len(row)) for row in rows), device)
+    mask = to_tensor(([1] * len(row) + [0] * (longest - len(row)) for row in rows), device)
     h = encoder(input_ids=ids, attention_mask=mask).last_hidden_state  # [B, longest, d]
     real = (i * longest + j for i, row in enumerate(rows) for j in range(len(row)))
-    return pick(h.flatten(0, 1), indices(real, device)).float()
+    return pick(h.flatten(0, 1), to_tensor(real, device)).float()
 
 
 def packed_attention(
@@ -1472,10 +1490,12 @@ def words_and_tags(path: Path, encoding: str) -> Iterator[tuple[int, list[str], 
             refuse(i, f"found {len(cells)} column(s), expected {max(width, 2)}: {hint}")
     columns = list(zip(*rows, strict=True))
     numbered = width > 2 and all(cell.isdecimal() for cell in columns[0])
-    words, *others = columns[numbered:]
-    tags = next(filter(holds_tags, reversed(others)), None)
-    if tags is None:
+    tagged = [i for i in range(numbered + 1, width) if holds_tags(columns[i])]
+    if not tagged:
         refuse(0, "no column holds tags such as O or B-PER")
+    if len(tagged) > 1:
+        note(f"{path}: several columns hold tags; reading the last, column {tagged[-1] + 1}")
+    words, tags = columns[numbered], columns[tagged[-1]]
 
     parsed = {tag: parse_tag(tag) for tag in dict.fromkeys(tags) if parse_tag(tag)[0] != "O"}
     prefixed = any(prefix for prefix, _ in parsed.values())
@@ -1489,7 +1509,9 @@ def words_and_tags(path: Path, encoding: str) -> Iterator[tuple[int, list[str], 
         yield numbers[start], list(words[start:stop]), list(tags[start:stop])
 
 
-def write_conll(path: Path, sentences: Sequence[Sentence], found: Found) -> None:
+def write_conll(
+    path: Path, sentences: Sequence[Sentence], found: Found, encoding: str = "utf-8"
+) -> None:
     lines = []
     for sentence, entities in zip(sentences, found, strict=True):
         tags = [NO_ENTITY] * len(sentence.words)
@@ -1499,7 +1521,7 @@ def write_conll(path: Path, sentences: Sequence[Sentence], found: Found) -> None
             "\n"
         ]
     with replacing(path) as partial:
-        partial.write_text("".join(lines), encoding="utf-8")
+        partial.write_text("".join(lines), encoding=encoding)
 
 
 SPLIT_NAMES = {
@@ -1556,6 +1578,8 @@ def read_corpus(path: Path, encoding: str, need: str = "") -> dict[str, list[Sen
         files = {split: file for split in SPLIT_NAMES if (file := find_split(path, split))}
     if not files or (need and need not in files):
         raise InputError(f"{path} has no file with a name such as {need or 'train'}.conll")
+    if len(set(files.values())) < len(files):
+        raise InputError(f"{path} has a file whose name fits two splits: rename it")
     corpus = {split: read_conll(file, encoding) for split, file in files.items()}
     main = need or next(iter(files))
     if not mentions_of(corpus[main]):
@@ -1796,7 +1820,7 @@ def disguise(tree: Tree, treebank: Treebank, types: Sequence[str] | None) -> lis
             if not types or entity.label in types:
                 for i, analysis in enumerate(treebank.stand_in(tree, entity), entity.first):
                     rows[i][FORM:HEAD] = analysis
-            if entity.first == entity.last:
+            if entity.first == entity.last:  # as in the paper, whether it is swapped or not
                 rows[entity.first][UPOS] = "PROPN"
     return rows
 
@@ -1914,8 +1938,8 @@ def run_train(args: argparse.Namespace) -> None:
 
 def run_evaluate(args: argparse.Namespace) -> None:
     """score a model, or another system's predictions, on a test file"""
-    if args.predictions and args.model:
-        raise InputError("give --model or --predictions, not both")
+    if args.predictions and (args.model or args.threshold is not None):
+        raise InputError("--predictions takes the place of --model and --threshold")
     if args.write and (args.write.exists() or not args.write.parent.is_dir()):
         raise InputError(f"--write needs a new file in an existing folder, not {args.write}")
     corpus = read_corpus(args.data, args.encoding, need="test")
@@ -1927,7 +1951,7 @@ def run_evaluate(args: argparse.Namespace) -> None:
         note_unknown_types(gold, tagger.labels, "test")
         found = tagger.find([sentence.words for sentence in gold], args.threshold)
     if args.write:
-        write_conll(args.write, gold, found)
+        write_conll(args.write, gold, found, args.encoding)
     scores = evaluate(gold, found, corpus.get("train", ()))
     say(scores if args.json else score_table(scores))
 
@@ -2073,7 +2097,7 @@ def run_rephrase(args: argparse.Namespace) -> None:
         raise InputError(f"--types: {args.train} has no name of type {', '.join(sorted(unknown))}")
     if unknown := types_of(trees).keys() - types_of(training).keys():
         note(
-            f"Names of types that {args.train} lacks stay as they are: {', '.join(sorted(unknown))}"
+            f"Names of types that {args.train} lacks are not swapped: {', '.join(sorted(unknown))}"
         )
     treebank = Treebank(training, args.strategy)
     scored = [tree for tree in (gold if mentions_of(gold) else trees) if tree.rows]
@@ -2087,12 +2111,15 @@ def run_rephrase(args: argparse.Namespace) -> None:
     sys.stdout.write(visible(text) if sys.stdout.isatty() else text)
 
 
+ABOUT = {item.name: item.metadata["about"] for item in fields(Config)}
+
+
 def add_settings(parser: argparse.ArgumentParser) -> None:
     """One flag for each field of `Config`. A flag that is not given is absent from the result."""
     for item in fields(Config):
-        kind, about = type(item.default), item.metadata["about"]
+        kind, about = type(item.default), ABOUT[item.name]
         shown = ["unset" if item.default == "" else item.default]
-        shown += [f"paper: {PAPER[item.name]}"] if item.name in PAPER else []
+        shown += [f"--preset paper: {PAPER[item.name]}"] if item.name in PAPER else []
         options: dict[str, Any] = {"type": kind, "choices": item.metadata.get("choices")}
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
@@ -2107,9 +2134,9 @@ ARGUMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "input": ("the CoNLL-U file to parse, or - for standard input", {"type": Path}),
     "--data": ("a CoNLL file, or a folder of splits", {"type": Path, "required": True}),
     "--file": ("a file with one text a line, or - for standard input", {"type": Path}),
-    "--encoding": ("the encoding of the files read", {"default": "utf-8"}),
+    "--encoding": (ABOUT["encoding"], {"default": Config.encoding}),
     "--model": ("a model's folder; unset, the newest in runs/ (rephrase: the names in MISC)", {}),
-    "--device": ("cpu, cuda or cuda:N; auto takes a GPU if there is one", {"default": "auto"}),
+    "--device": (ABOUT["device"], {"default": Config.device}),
     "--precision": ("fp32, bf16, int8, or the fastest that keeps dev F1", {"default": "auto"}),
     "--threshold": ("the least score kept; unset, the one tuned on dev", {"type": float}),
     "--pretokenized": ("entities start and end at white space only", {"action": "store_true"}),

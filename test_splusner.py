@@ -266,6 +266,12 @@ def test_usual_file_names_and_a_held_out_dev_set(tmp_path, capsys):
         sn.training_corpus(Config(data=tmp_path))
 
 
+def test_one_file_is_never_two_splits(tmp_path):
+    write(tmp_path / "train_dev.conll", SENTENCES)
+    with pytest.raises(InputError, match="two splits"):
+        sn.read_corpus(tmp_path, "utf-8")
+
+
 def test_downloads_are_checked_and_failures_give_the_address(tmp_path):
     served, folder = tmp_path / "served", tmp_path / "corpus"
     served.mkdir(), folder.mkdir()
@@ -643,6 +649,11 @@ def test_a_damaged_model_is_refused(trained, tmp_path, damaged, damage):
         Tagger.load(folder)
 
 
+def test_an_int8_model_cannot_be_saved_over_the_exact_one(trained):
+    with pytest.raises(InputError, match="int8"):
+        Tagger.load(trained["model"], "cpu", "int8").save(trained["model"])
+
+
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / sn.MANIFEST).write_text('{"format": 2}')
     with pytest.raises(InputError, match="needs a newer splusner"):
@@ -698,6 +709,7 @@ def test_the_paper_preset_yields_to_flags(cli, config):
     [
         ("--batch-size 0", "--batch-size must be from 1"),
         ("--lr nan", "--lr must be"),
+        ("--window 16", "--window must be from 32"),
         ("--lr 1e6 --classifier-lr 1e6 --epochs 3", "not finite"),
         ("--encoder ./absent/encoder", "cannot load the encoder"),
         ("--device abacus", "cannot use --device"),

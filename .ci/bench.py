@@ -271,7 +271,6 @@ def prepare(args: argparse.Namespace) -> None:
         random_bert_large(args.work / "encoder", texts)
         sentences = sentences_of(args, CORPORA[0], "train", 1000)
         tagger, _ = sn.new_tagger(sn.Config(encoder=args.encoder), sentences)
-        args.model.mkdir()
         tagger.save(args.model)
     peer = hf.AutoModelForTokenClassification.from_pretrained(
         args.encoder, id2label={0: "O", 1: "B-X", 2: "I-X"}
