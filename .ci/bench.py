@@ -156,7 +156,7 @@ def our_training(args: argparse.Namespace, sentences: list[sn.Sentence], **setti
 
 
 def trainer_seconds(
-    trainer_class: Any, args: argparse.Namespace, bf16: bool, **parts: Any
+    trainer_class: Any, args: argparse.Namespace, bf16: bool, at_once: int = 16, **parts: Any
 ) -> float:
     from transformers import TrainerCallback, TrainingArguments
 
@@ -170,7 +170,11 @@ def trainer_seconds(
             times.append(now() - self.start)
             control.should_training_stop = enough(times)
 
-    settings = {"per_device_train_batch_size": 16, "num_train_epochs": 10, "save_strategy": "no"}
+    settings = {
+        "per_device_train_batch_size": at_once,
+        "gradient_accumulation_steps": 16 // at_once,
+    }
+    settings |= {"num_train_epochs": 10, "save_strategy": "no"}
     arguments = TrainingArguments(
         args.work / "out", bf16=bf16, use_cpu=not GPU, report_to=[], **settings
     )
@@ -208,7 +212,8 @@ def spanmarker_training(args: argparse.Namespace, sentences: list[sn.Sentence]) 
 
     rows = Dataset.from_list([{"tokens": s.words, "ner_tags": binary_tags(s)} for s in sentences])
     model = spanmarker_model(args, ["O", "B-X", "I-X"])
-    return trainer_seconds(Trainer, args, False, model=model, train_dataset=rows)
+    at_once = 16 if GPU else 4  # 16 would need over 23 GB
+    return trainer_seconds(Trainer, args, False, at_once, model=model, train_dataset=rows)
 
 
 TRAINERS = {
@@ -313,7 +318,7 @@ def spanmarker_python() -> Path:
 def run(*command: Any) -> None:
     done = subprocess.run([str(part) for part in command], capture_output=True, text=True)
     if done.returncode:
-        sys.exit(done.stderr)
+        sys.exit(f"{done.stderr}\n{command} ended with status {done.returncode}")
 
 
 def compare(args: argparse.Namespace, task: str, names: list[str]) -> dict[str, float]:
