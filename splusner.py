@@ -809,7 +809,7 @@ class Tagger:
             for (first, last), label, p in zip(*kept, strict=True):
                 i = bisect_right(offsets, first) - 1
                 window, shift = group[i], group[i].start - offsets[i]
-                span = Entity(first + shift, last + shift, self.labels[label + 1], p)
+                span = Entity(first, last, self.labels[label + 1], p).shifted(shift)
                 if span.first + span.last in window.judges:  # else its neighbour decides
                     found[window.text].append(span)
         return found
@@ -1168,9 +1168,8 @@ class Run:
         steps = math.ceil(
             len(epoch_order(self.examples, config, random.Random())) / config.batch_size
         )
-        epochs = config.epochs or min(
-            max(3, math.ceil(100 / steps)), 30
-        )  # learning takes 100 steps
+        enough = math.ceil(100 / steps)  # a small corpus needs about 100 steps to be learnt
+        epochs = config.epochs or min(max(3, enough), 30)
         self.tagger.config = config = replace(config, epochs=epochs)
         self.optimizer = Optimizer(model, config, steps * epochs)
         precision = choose_precision(config.precision, device)
@@ -1688,7 +1687,7 @@ def repartition(
         corpus = {"train": pool[2 * n :], "dev": pool[:n], "test": pool[n : 2 * n]}
     partition = Partition(corpus, seed)
     if abs(partition.approach(rate) - rate) > 0.02:
-        other_end = Partition(corpus, seed).approach(rate < partition.rate("test"))
+        other_end = Partition(corpus, seed).approach(1 if rate < partition.rate("test") else 0)
         low, high = sorted([partition.rate("test"), other_end])
         raise InputError(f"found no split at {rate}; the search reaches {low:.2f} to {high:.2f}")
     placed = list(zip(partition.sentences, partition.homes, strict=True))
@@ -1711,6 +1710,9 @@ ENTITY_TAG = re.compile(r"(?:^|\|)(?:NE|name|ner)=([^|]*)", re.IGNORECASE)
 class Tree(Sentence):
     lines: list[list[str]] = field(default_factory=list)  # every line's cells, comments included
     rows: list[list[str]] = field(default_factory=list)  # those of `lines` that are words
+
+    def tags(self, entity: Entity) -> tuple[str, ...]:
+        return tuple(row[UPOS] for row in self.rows[entity.first : entity.last + 1])
 
 
 def parse_conllu(lines: Iterable[str], source: object) -> list[Tree]:
@@ -1745,7 +1747,7 @@ def kinds(tree: Tree, entity: Entity) -> list[tuple[Any, ...]]:
 
     A name of several words has a tree of its own, which one with other tags would not keep.
     """
-    tags = tuple(row[UPOS] for row in tree.rows[entity.first : entity.last + 1])
+    tags = tree.tags(entity)
     by_tags = [(entity.label, tags, tree.words[entity.last]), (entity.label, tags)]
     return [*(by_tags if len(tags) > 1 else []), (entity.label, len(tags))]
 
@@ -1799,7 +1801,7 @@ class Treebank:
         Ties go to the commonest name. `frequency` has no terms, so there everything is a tie.
         """
         options = kinds(tree, entity)
-        if len({row[UPOS] for row in tree.rows[entity.first : entity.last + 1]}) > 1:
+        if len(set(tree.tags(entity))) > 1:
             options.pop()  # mixed tags show a structure, and the same length would not keep it
         kind = next((kind for kind in options if kind in self.names), None)
         if self.strategy == "none" or kind is None:
