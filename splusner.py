@@ -948,7 +948,7 @@ def encode(encoder: Any, rows: Sequence[Sequence[int]]) -> Tensor:
     if encoder.config.model_type not in FIRST_POSITION:
         return encode_padded(encoder, rows)
     first, total = FIRST_POSITION[encoder.config.model_type], sum(lengths)
-    if spare := -total % 32:  # matrix products are fastest in whole tiles: add a throwaway row
+    if total > 64 and (spare := -total % 32):  # big products like whole tiles: add a throwaway row
         rows, lengths = [*rows, [0] * spare], [*lengths, spare]
     output = encoder(
         input_ids=to_tensor(chain.from_iterable(rows), device)[None],
@@ -985,41 +985,84 @@ def packed_attention(
     outputs = []
     for shape, *qkv in zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
         queries, keys, values = (x.float().unflatten(0, shape).transpose(1, 2) for x in qkv)
-        output = F.scaled_dot_product_attention(queries, keys, values)
+        output = packing.get("attend", F.scaled_dot_product_attention)(queries, keys, values)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)[None].to(q.dtype), None
 
 
+def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """softmax(q kᵀ / √size) v. On a CPU's short rows, this is faster than the fused kernel."""
+    return (q @ k.mT).mul_(q.shape[-1] ** -0.5).softmax(dim=-1) @ v
+
+
 class Int8Linear(nn.Module):
-    """A linear layer that multiplies 8-bit integers, for prediction on a CPU.
+    """Linear layers that share an input, as one product of 8-bit integers, for tagging on a CPU.
 
-    Each output's weights and each subword's inputs get their own scale, which comes back out of
-    the product. No scale is shared between subwords, so no text affects its neighbours.
+    Inputs and weights are scaled to fill 8 bits, and the scales come back out of the product. A few
+    input features are huge in every sentence and would leave no bits for the others, so we shrink
+    them and grow their weights to match (SmoothQuant), judging by a `sample` of inputs.
 
-    A few input features are huge in every sentence, and would leave no bits for the others. So we
-    shrink them and grow their weights to match (SmoothQuant), judging by one `sample` of inputs.
+    Inputs that a layer norm has made `steady` take their scale from the sample too, which lets the
+    product apply an `activation` as it goes. Other inputs get a scale for each subword. Neither
+    kind depends on the batch, so no text affects its neighbours.
     """
 
-    def __init__(self, linear: nn.Linear, sample: Tensor) -> None:
+    def __init__(
+        self, linears: Sequence[Any], sample: Tensor, steady: bool = False, activation: str = "none"
+    ) -> None:
         super().__init__()
-        size = sample.flatten(0, -2).float().norm(dim=0) + 1e-6
-        self.shrink = (size / size.median()).clamp(min=1).rsqrt().to(sample.dtype)
-        self.integers = torch.empty_like(linear.weight, dtype=torch.int8)
-        self.scale = torch.empty(linear.out_features, dtype=sample.dtype)
-        for i in range(0, linear.out_features, 64):  # in slices, or the temporaries triple memory
-            integers, scale = self.quantize(linear.weight[i : i + 64].float() / self.shrink)
-            self.integers[i : i + 64], self.scale[i : i + 64] = integers, scale[:, 0]
-        self.bias = torch.zeros_like(self.scale) if linear.bias is None else linear.bias
-
-    @staticmethod
-    def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-        scale = x.abs().amax(dim=1, keepdim=True).clamp_(min=1e-6) / 126  # 126: room for rounding
-        return x.div_(scale).round_().to(torch.int8), scale
+        self.steady, self.activation = steady, activation
+        sample = sample.flatten(0, -2).float()
+        size = sample.norm(dim=0) + 1e-6
+        self.gain = (size / size.median()).clamp(min=1).rsqrt()
+        if steady:
+            self.gain *= 127 / (1.2 * (sample * self.gain).abs().max())  # 1.2: room to spare
+        weight = torch.cat([linear.weight for linear in linears]).float().div_(self.gain)
+        top = 127 if torch.cpu._is_vnni_supported() else 63  # older CPUs overflow on 8 full bits
+        scale = largest(weight)[:, 0] / top
+        integers = weight.div_(scale[:, None]).round_().to(torch.int8)
+        zeros = torch.zeros(len(scale), dtype=torch.long)
+        self.weight = torch.ops.onednn.qlinear_prepack(integers, None), scale, zeros
+        self.bias = torch.cat([zeros if x.bias is None else x.bias for x in linears]).float()
 
     def forward(self, x: Tensor) -> Tensor:
-        integers, scale = self.quantize(x.flatten(0, -2) * self.shrink)
-        y = torch._int_mm(integers, self.integers.T).to(x.dtype).mul_(scale)
-        return torch.addcmul(self.bias, y, self.scale, out=y).unflatten(0, x.shape[:-1])
+        scaled = x * self.gain
+        if self.steady:
+            return self.product(scaled.clamp_(-127, 127), self.bias)
+        scale = largest(scaled) / 127
+        y = self.product(scaled.div_(scale), None)
+        return y.mul_(scale).add_(self.bias).to(x.dtype)
+
+    def product(self, scaled: Tensor, bias: Tensor | None) -> Tensor:
+        """Round to bytes in which 128 stands for zero, and multiply them by the weights."""
+        integers = scaled.round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
+        output = 1.0, 0, torch.float32, self.activation, [], "none"  # no scale and no offset
+        return torch.ops.onednn.qlinear_pointwise(integers, 1.0, 128, *self.weight, bias, *output)
+
+
+def largest(x: Tensor) -> Tensor:
+    """Each row's largest magnitude, found without a copy of `x`."""
+    return torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).clamp_(min=1e-6)
+
+
+class Int8Layer(nn.Module):
+    """A BERT layer in four products rather than six: queries, keys and values share one."""
+
+    def __init__(self, layer: nn.Module, samples: dict[nn.Module, Tensor], heads: int) -> None:
+        super().__init__()
+        q, k, v, mix, up, down = (m for m in layer.modules() if type(m) is nn.Linear)
+        self.norms = [m.float() for m in layer.modules() if type(m) is nn.LayerNorm]
+        self.heads = heads
+        self.qkv = Int8Linear([q, k, v], samples[q])
+        self.mix = Int8Linear([mix], samples[mix])
+        self.up = Int8Linear([up], samples[up], steady=True, activation="gelu")
+        self.down = Int8Linear([down], samples[down])
+
+    def forward(self, x: Tensor, *masks: None, **packing: Any) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended, _ = packed_attention(self, q, k, v, None, attend=plain_attention, **packing)
+        x = self.norms[0](self.mix(attended.flatten(2)).add_(x))
+        return self.norms[1](self.down(self.up(x)).add_(x))
 
 
 @torch.no_grad()
@@ -1029,10 +1072,15 @@ def convert_to_int8(tagger: Tagger) -> None:
     for layer in encoder.modules():
         if type(layer) is nn.Linear:
             layer.register_forward_pre_hook(lambda layer, x: samples.update({layer: x[0]}))
-    sentence = "Ada Quill said that Milan is wonderful, but the 2 of us never went there."
-    words = split_text(sentence)
+    words = split_text("Ada Quill said that Milan is wonderful, but the 2 of us never went there.")
     encode(encoder, make_batch(tagger.tokenizer, to_subwords(tagger.tokenizer, [words]), 1).rows)
-    replace_layers(encoder, nn.Linear, lambda x: Int8Linear(x, samples[x]) if x in samples else x)
+    layout = encoder.config
+    activation = getattr(layout, "hidden_act", getattr(layout, "activation", None))
+    if layout.model_type in FIRST_POSITION and activation == "gelu":
+        [layers] = (m for m in encoder.modules() if type(m) is nn.ModuleList)
+        for i, layer in enumerate(layers):
+            layers[i] = Int8Layer(layer, samples, layout.num_attention_heads)
+    replace_layers(encoder, nn.Linear, lambda x: Int8Linear([x], samples[x]) if x in samples else x)
 
 
 class FastDropout(nn.Dropout):
@@ -1052,7 +1100,7 @@ def replace_layers(model: nn.Module, kind: type, convert: Callable[[Any], nn.Mod
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse the memory that a step frees, rather than fault it in again page by page."""
+    """Have glibc reuse the memory that a batch frees, rather than fault it in again page by page."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
@@ -1068,8 +1116,9 @@ def choose_device(name: str) -> torch.device:
 
 def choose_precision(name: str, device: torch.device, int8_is_safe: bool = False) -> str:
     """The fastest format that the hardware really has: an emulated one is slower than fp32."""
-    if name not in ("auto", "fp32", "bf16", "int8") or (name == "int8" and device.type != "cpu"):
-        raise InputError("--precision must be auto, fp32, bf16 or, on a CPU, int8")
+    on_x86 = device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
+    if name not in ("auto", "fp32", "bf16", "int8") or (name == "int8" and not on_x86):
+        raise InputError("--precision must be auto, fp32, bf16 or, on an x86 CPU, int8")
     if name != "auto":
         return name
     if device.type != "cpu":
@@ -1087,6 +1136,7 @@ def set_precision(tagger: Tagger, precision: str) -> None:
         weight.data = weight.data.to(torch.bfloat16 if floats == "bf16" else torch.float32)
     if precision == "int8":
         convert_to_int8(tagger)
+    keep_freed_memory()
 
 
 class Optimizer:
@@ -1174,7 +1224,6 @@ class Run:
         self.optimizer = Optimizer(model, config, steps * epochs)
         precision = choose_precision(config.precision, device)
         set_precision(self.tagger, precision)
-        keep_freed_memory()
         self.history: list[dict[str, float]] = state.get("history", [])
         if self.history:
             self.optimizer.load_state_dict(state["optimizer"])
@@ -1248,13 +1297,17 @@ class Run:
             return evaluate(self.corpus[split], found, self.corpus["train"])
 
         dev_f1 = max(log["dev_f1"] for log in self.history)
-        result = {"model": str(self.folder), "epochs": self.history, "dev_f1": dev_f1}
+        result: dict[str, Any] = {
+            "model": str(self.folder),
+            "epochs": self.history,
+            "dev_f1": dev_f1,
+        }
         if choose_precision("auto", device, int8_is_safe=True) == "int8":
-            result["dev_f1_int8"] = int8_f1 = score("dev", "int8")["f1"]
+            for precision in "fp32", "int8":
+                result[f"dev_f1_{precision}"] = score("dev", precision)["f1"]
+            is_safe = result["dev_f1_int8"] >= result["dev_f1_fp32"] - 0.003
             manifest = json.loads((self.folder / MANIFEST).read_text(encoding="utf-8"))
-            write_json(
-                self.folder / MANIFEST, manifest | {"int8_is_safe": int8_f1 >= dev_f1 - 0.003}
-            )
+            write_json(self.folder / MANIFEST, manifest | {"int8_is_safe": is_safe})
         if config.test and "test" in self.corpus:
             result["test"] = score("test")
         (self.folder / RESUME).unlink()
