@@ -114,6 +114,7 @@ class Config:
 
     epochs: int = setting(0, "passes over the data; 0 makes 3, or more if it is small", low=0)
     batch_size: int = setting(16, "sentences in a step, over all processes", low=1)
+    consistency: float = setting(1.0, "the weight of R-Drop; 0 trains nearly twice as fast", low=0)
     empty_share: float = setting(
         0.35, "the largest share of an epoch for sentences with no entity", low=0, high=1
     )
@@ -154,6 +155,7 @@ PAPER: dict[str, Any] = {
     "contrast_templates": 0,
     "epochs": 10,
     "batch_size": 16,
+    "consistency": 0.0,
     "empty_share": 1.0,
     "lr": 1e-5,
     "classifier_lr": 5e-5,
@@ -624,6 +626,8 @@ def joint_loss(
     config, device = tagger.config, tagger.device
     entities = [(i, e) for i, sentence in enumerate(sentences) for e in sentence.entities]
     drawn = draw(entities, config.contrast_entities, rng) if config.method == "splusner" else []
+    copies = 2 if config.consistency else 1  # for `disagreement`, below
+    sentences = list(sentences) * copies
     subwords = to_subwords(tagger.tokenizer, [s.words for s in sentences])
     batch = make_batch(tagger.tokenizer, subwords, config.max_width)
     if drawn:  # the statements ride along as rows with no spans: they only add rows to c
@@ -634,7 +638,7 @@ def joint_loss(
     scores, c = model(batch)
 
     y = gold_labels(sentences, batch.spans, tagger).to(device, non_blocking=True)
-    l1 = F.cross_entropy(scores, y, reduction="sum")  # Eq. 4: L1 = Σ CE(F(z), y) over the spans
+    l1 = F.cross_entropy(scores, y, reduction="sum") / copies  # Eq. 4: L1 = Σ CE(F(z), y)
     l2 = hits = torch.zeros((), device=device)
     if drawn:
         anchors = pick(c, to_tensor((i for i, _ in drawn), device))  # [E, d]
@@ -643,7 +647,18 @@ def joint_loss(
         l2 = info_nce(similarity, gold, config.temperature).mean() * len(entities)
         hits = (similarity.argmax(dim=1) == gold).float().mean() * len(entities)
     log = torch.stack([l1, l2, hits, torch.full_like(l1, len(entities))]).detach()
-    return l1 + config.contrast_weight * l2, log  # Eq. 8: L = L1 + λ L2
+    loss = l1 + config.contrast_weight * l2  # Eq. 8: L = L1 + λ L2
+    return loss + config.consistency * disagreement(scores) if copies == 2 else loss, log
+
+
+def disagreement(scores: Tensor) -> Tensor:
+    """How far dropout moved the scores between two copies of a batch: their mean KL divergence.
+
+    This is R-Drop (Liang et al., 2021), and not in the paper. To agree with itself, the model
+    cannot rest a label on a few features, such as those that recall one name from training.
+    """
+    log_p, log_q = scores.log_softmax(dim=1).chunk(2)
+    return ((log_p.exp() - log_q.exp()) * (log_p - log_q)).sum() / 2
 
 
 def epoch_order(examples: Sequence[Sentence], config: Config, rng: random.Random) -> list[Sentence]:

@@ -5,6 +5,7 @@ import http.server
 import json
 import math
 import os
+import platform
 import random
 import shlex
 import shutil
@@ -26,6 +27,8 @@ import splusner as sn
 from splusner import Config, Entity, InputError, Sentence, Tagger
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
+needs_x86 = pytest.mark.skipif(not ON_X86, reason="int8 needs an x86 CPU")
 SCRIPT = [sys.executable, sn.__file__]
 CORPUS = [
     ("Tromsø is cold .", [(0, 0, "LOC")]),
@@ -72,7 +75,11 @@ def make_encoder(folder, family="bert"):
         family, max_position_embeddings=66, initializer_range=0.1, **ids, **FAMILIES[family]
     )
     torch.manual_seed(0)
-    transformers.AutoModel.from_config(layout).save_pretrained(folder)
+    encoder = transformers.AutoModel.from_config(layout)
+    for name, weight in encoder.named_parameters():
+        if name.endswith("bias"):  # they start at zero, where a lost one would go unnoticed
+            torch.nn.init.normal_(weight, std=0.1)
+    encoder.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
@@ -382,6 +389,19 @@ def test_eq_7_is_a_plain_loop_and_its_gradient_reaches_the_encoder(untrained):
     torch.testing.assert_close(ours, plain, atol=2e-4, rtol=1e-2)
 
 
+def test_consistency_adds_the_mean_kl_between_two_dropouts(untrained):
+    tagger = replace(untrained, config=replace(untrained.config, method="context", consistency=3))
+    sentences, outputs = [sn.split_sentence(s, tagger.config) for s in SENTENCES[:3]], []
+    tagger.model.train().register_forward_hook(lambda _, __, output: outputs.append(output[0]))
+    loss, log = sn.joint_loss(tagger, tagger.model, sentences, random.Random(0))
+    p, q = (torch.distributions.Categorical(logits=half) for half in outputs[0].chunk(2))
+    y = sn.gold_labels(sentences, batch_of(tagger, sentences).spans, tagger).to(tagger.device)
+    kl = (torch.distributions.kl_divergence(p, q) + torch.distributions.kl_divergence(q, p)) / 2
+    assert log[0].item() == pytest.approx(-(p.log_prob(y) + q.log_prob(y)).sum().item() / 2)
+    assert (loss - log[0]).item() == pytest.approx(3 * kl.sum().item(), rel=1e-2)
+    assert kl.sum() > 1e-3
+
+
 def test_drawing_entities_is_unbiased(untrained):
     def l2(budget, seed):
         config = replace(untrained.config, contrast_entities=budget, contrast_templates=0)
@@ -447,7 +467,8 @@ def test_each_encoder_matches_transformers_and_trains(config, tmp_path, family, 
     tagger, _ = sn.new_tagger(config, SENTENCES)
     rows, plain = batch_of(tagger).rows, transformers.AutoModel.from_pretrained(encoder).to(device)
     expected = torch.cat([plain(torch.tensor([row], device=device))[0][0] for row in rows])
-    for precision, error in [("fp32", 1e-5), ("bf16", 0.02)] + [("int8", 0.04)] * (device == "cpu"):
+    int8 = [("int8", 0.04)] if device == "cpu" and ON_X86 else []
+    for precision, error in [("fp32", 1e-5), ("bf16", 0.02), *int8]:
         sn.set_precision(tagger, precision)
         tagger.model.eval()
         with torch.no_grad():
@@ -456,6 +477,21 @@ def test_each_encoder_matches_transformers_and_trains(config, tmp_path, family, 
     result = sn.train(config)
     assert math.isfinite(result["epochs"][0]["l1"])
     assert Tagger.load(result["model"], device).predict("Tromsø", 0)[0]["entities"]
+
+
+@needs_x86
+@pytest.mark.parametrize("steady", [False, True])
+def test_int8_keeps_small_features_beside_a_huge_one(steady):
+    torch.manual_seed(0)
+    linears, x = [torch.nn.Linear(64, 16) for _ in range(2)], torch.randn(2, 40, 64)
+    x[..., 5] += 60
+    with torch.no_grad():
+        for linear in linears:
+            linear.weight[:, 5] /= 60
+        expected = torch.cat([linear(x[1]) for linear in linears], dim=1)
+        y = sn.Int8Linear(linears, x[0], steady, "gelu" if steady else "none")(x[1])
+    expected = torch.nn.functional.gelu(expected) if steady else expected
+    assert (y - expected).norm() < 0.03 * expected.norm()
 
 
 def test_fast_dropout_drops_its_share_and_keeps_the_mean():
@@ -481,7 +517,10 @@ def test_optimizer_is_adamw_and_keeps_updates_too_small_for_bf16(untrained):
     assert weight.cpu().equal(plain.bfloat16()) and weight.max() < 1
 
 
-@pytest.mark.parametrize("precision, rounding", [("fp32", 1e-5), ("bf16", 0.02), ("int8", 1e-5)])
+@pytest.mark.parametrize(
+    "precision, rounding",
+    [("fp32", 1e-5), ("bf16", 0.02), pytest.param("int8", 1e-5, marks=needs_x86)],
+)
 def test_a_text_alone_and_in_a_batch(trained, precision, rounding):
     tagger = Tagger.load(
         trained["model"], "cpu" if precision == "int8" else trained["device"], precision
@@ -649,9 +688,32 @@ def test_a_damaged_model_is_refused(trained, tmp_path, damaged, damage):
         Tagger.load(folder)
 
 
+@needs_x86
 def test_an_int8_model_cannot_be_saved_over_the_exact_one(trained):
     with pytest.raises(InputError, match="int8"):
         Tagger.load(trained["model"], "cpu", "int8").save(trained["model"])
+
+
+FORMAT_1_SETTINGS = """data encoding out resume test encoder method resplit window max_width
+length_size hidden_size dropout templates type_names contrast_weight temperature contrast_entities
+contrast_templates epochs batch_size empty_share lr classifier_lr freeze_embeddings tune_threshold
+seed device precision"""
+
+
+def test_a_model_of_the_first_release_opens(trained, tagger, tmp_path):
+    folder = shutil.copytree(trained["model"], tmp_path / "copy")
+    saved = json.loads((folder / "splusner.json").read_text())
+    manifest = {
+        k: saved[k] for k in ("weights", "labels", "templates", "threshold", "int8_is_safe")
+    }
+    manifest |= {
+        "format": 1,
+        "settings": {k: saved["settings"][k] for k in FORMAT_1_SETTINGS.split()},
+    }
+    (folder / "splusner.json").write_text(json.dumps(manifest))
+    parts = {name.split(".")[0] for name in load_file(folder / manifest["weights"])}
+    assert parts == {"encoder", "length", "hidden", "output"}
+    assert Tagger.load(folder, trained["device"], "fp32").predict(TEXTS) == tagger.predict(TEXTS)
 
 
 def test_a_newer_format_is_refused(tmp_path):
