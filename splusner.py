@@ -21,7 +21,8 @@ The map. Sections 3 to 8 are the method; a first reader can skim 1 and 2, and st
     5. Templates (Eq. 7)                 C corpora, D rephrasing
     6. Greedy decoding               11. Command line
 
-A `Tagger` (section 9) holds a model with its tokenizer, settings, labels and templates.
+Many functions take a `Tagger` (section 9). It bundles a `model` with its `tokenizer`, its `config`,
+its `labels` ("no entity" first, then the types) and its `templates`.
 
 Shapes in comments: B sentences, T subwords, W words and S spans, each counted over a whole batch;
 E entities, K templates, Y labels; d is the size of the encoder's vectors, d' of a length's.
@@ -71,7 +72,8 @@ from tqdm import tqdm
 # ==================================================================================================
 # 1. Settings
 #
-# Each field of `Config` is a flag of `train`. The defaults are ours; `PAPER` holds the paper's.
+# Each field of `Config` is a flag of `train`. A default is the paper's unless `PAPER` has another
+# value, or the paper is silent.
 # ==================================================================================================
 
 
@@ -240,29 +242,6 @@ def read_conll(path: Path, encoding: str = "utf-8") -> list[Sentence]:
 # words into subwords and long texts into windows, and lists the spans that might be entities.
 # ==================================================================================================
 
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
-UNSPACED += "\U00020000-\U0003ffff"  # Thai, Lao, Burmese, Khmer, Japanese and Chinese
-MAX_SUBWORDS = 16  # of one word: more than a name needs, and a bound on what a long URL costs
-
-
-# Matches where a word is joined to the one before it. A first reader can skip to `split_text`.
-JOINED = re.compile(
-    r"""(?<=\w) (?!['’]s\b) [-_'’./&] \w    # at the "-" of IL-2, but not the "'" of Ada's
-      | (?<=\w[-_'’./&]) \w                 # at the "2" of IL-2
-      | (?<=[@#]) \w                        # at the "ada" of @ada
-      | (?<=['’]) s\b                       # at the "s" of a lone 's""",
-    re.VERBOSE,
-)
-
-
-@cache
-def word_pattern() -> re.Pattern[str]:
-    """A word is a URL, a run of letters and digits, or any other character, with its marks."""
-    marks = "".join(c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "M")
-    mark = f"[{marks}\u00ad\u200c\u200d\U000e0100-\U000e01ef]"  # joiners and variants count too
-    letter = rf"[^\W_{UNSPACED}]"
-    return re.compile(rf"https?://[!-~]+|{letter}(?:{letter}|(?![ -~]){mark})*+|\S{mark}*+")
-
 
 def split_text(text: str) -> list[str]:
     """The words that the model reads. They are small, so that any name is a run of them.
@@ -277,20 +256,47 @@ def split_text(text: str) -> list[str]:
     return [word[0] if JOINED.match(text, word.start()) else " " + word[0] for word in words]
 
 
-def split_given(words: Sequence[str], config: Config) -> tuple[list[str], list[int]]:
-    """Split a corpus's words as raw text is split, so that the model always meets them one way.
+def is_joined(word: str) -> bool:
+    """Whether a word from `split_text` carries on the one before it, as "ada" does in "@ada"."""
+    return not word.startswith(" ")
 
-    Given word i becomes the pieces from `starts[i]` up to `starts[i + 1]`. From here on, and in
-    every span, a "word" is such a piece.
 
-    >>> split_given(["Milan", "isn't", "dull"], Config())
+# The two patterns behind `split_text`. A first reader can skip them.
+JOINED = re.compile(
+    r"""(?<=\w) (?!['’]s\b) [-_'’./&] \w    # at the "-" of IL-2, but not the "'" of Ada's
+      | (?<=\w[-_'’./&]) \w                 # at the "2" of IL-2
+      | (?<=[@#]) \w                        # at the "ada" of @ada
+      | (?<=['’]) s\b                       # at the "s" of a lone 's""",
+    re.VERBOSE,
+)
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
+UNSPACED += "\U00020000-\U0003ffff"  # Thai, Lao, Burmese, Khmer, Japanese and Chinese
+
+
+@cache
+def word_pattern() -> re.Pattern[str]:
+    """A word is a URL, a run of letters and digits, or any other character, with its marks."""
+    marks = "".join(c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "M")
+    mark = f"[{marks}\u00ad\u200c\u200d\U000e0100-\U000e01ef]"  # joiners and variants count too
+    letter = rf"[^\W_{UNSPACED}]"
+    return re.compile(rf"https?://[!-~]+|{letter}(?:{letter}|(?![ -~]){mark})*+|\S{mark}*+")
+
+
+def split_tokens(tokens: Sequence[str], config: Config) -> tuple[list[str], list[int]]:
+    """Split a corpus as raw text is split, so that the model always meets words one way.
+
+    A corpus's own words may be larger than ours, so we call them tokens. Token i becomes the words
+    from `starts[i]` up to `starts[i + 1]`.
+
+    >>> split_tokens(["Milan", "isn't", "dull"], Config())
     ([' Milan', ' isn', "'", 't', ' dull'], [0, 1, 4, 5])
     """
-    pieces = [split_text(w) if config.resplit and w.strip() else [" " + w] for w in words]
-    return list(chain.from_iterable(pieces)), [0, *accumulate(map(len, pieces))]
+    words = [split_text(t) if config.resplit and t.strip() else [" " + t] for t in tokens]
+    return list(chain.from_iterable(words)), [0, *accumulate(map(len, words))]
 
 
 Subwords = list[list[int]]  # a sentence, as the subword ids of each of its words
+MAX_SUBWORDS = 16  # of one word: more than a name needs, and a bound on what a long URL costs
 
 
 def to_subwords(tokenizer: Any, sentences: Sequence[Sequence[str]]) -> list[Subwords]:
@@ -338,14 +344,18 @@ class Batch(NamedTuple):
     spans: Tensor  # [S, 2] each candidate's first and last word
 
 
-def make_batch(tokenizer: Any, sentences: Sequence[Subwords], max_width: int) -> Batch:
+def to_rows(tokenizer: Any, sentences: Sequence[Subwords]) -> list[list[int]]:
     opening, closing = tokenizer.cls_token_id, tokenizer.sep_token_id
-    rows = [[opening, *chain.from_iterable(sentence), closing] for sentence in sentences]
+    return [[opening, *chain.from_iterable(sentence), closing] for sentence in sentences]
+
+
+def make_batch(tokenizer: Any, sentences: Sequence[Subwords], max_width: int) -> Batch:
     sizes = torch.tensor([len(word) for sentence in sentences for word in sentence])  # [W]
     owner = torch.tensor([i for i, sentence in enumerate(sentences) for _ in sentence])  # [W]
-    last = (sizes.cumsum(0) - 1) + (2 * owner + 1)  # each [CLS] and [SEP] so far shifts it along
+    last = (sizes.cumsum(0) - 1) + (2 * owner + 1)  # sentence i follows i + 1 [CLS] and i [SEP]
     words = torch.stack([last - sizes + 1, last, owner], dim=1)
-    return Batch(rows, words, candidate_spans([len(s) for s in sentences], max_width))
+    spans = candidate_spans([len(sentence) for sentence in sentences], max_width)
+    return Batch(to_rows(tokenizer, sentences), words, spans)
 
 
 # ==================================================================================================
@@ -361,7 +371,8 @@ class SpanModel(nn.Module):
     def __init__(self, encoder: Any, n_labels: int, config: Config) -> None:
         super().__init__()
         d = encoder.config.hidden_size
-        self.parts = [d, d, config.length_size, 0 if config.method == "spanner" else d]  # of z
+        self.has_context = config.method != "spanner"
+        self.parts = [d, d, config.length_size, d if self.has_context else 0]  # the sizes within z
         self.encoder = encoder
         self.length = nn.Embedding(config.max_width, config.length_size)
         self.hidden = nn.Linear(sum(self.parts), config.hidden_size)
@@ -386,8 +397,9 @@ class SpanModel(nn.Module):
             Eq. 3   z   = [z_b; z_l]       with a learnt vector for the span's length
             Eq. 6   z   = [z_b; z_l; c]    with the sentence's vector
 
-        z is never built. The first layer is linear, so W z = W_b h_b + W_e h_e + W_l z_l + W_c c,
-        and each term can be computed once per word rather than once per span.
+        Written out, z = cat([h[first[b]], h[last[e]], self.length(e - b), c[owner[b]]], dim=1).
+        But the first layer is linear, so W z = W_b h_b + W_e h_e + W_l z_l + W_c c, and we compute
+        each term once per word rather than once per span.
         """
         first, last, owner = batch.words.to(h.device, non_blocking=True).unbind(1)  # [W] each
         b, e = batch.spans.to(h.device, non_blocking=True).unbind(1)  # [S] each
@@ -395,7 +407,7 @@ class SpanModel(nn.Module):
         as_start = F.linear(pick(h, first), w_b, self.hidden.bias)  # [W, hidden]
         as_end = F.linear(pick(h, last), w_e)  # [W, hidden]
         by_length = F.linear(self.length.weight, w_l)  # [max_width, hidden]
-        if self.parts[-1]:  # --method spanner has no c
+        if self.has_context:
             as_start = as_start + pick(F.linear(c, w_c), owner)
         hidden = pick(as_start, b) + pick(as_end, e) + pick(by_length, e - b)  # [S, hidden]
         return self.output(self.dropout(F.gelu(hidden)))  # [S, Y]
@@ -455,7 +467,7 @@ def fill(template: Template, mention: Sequence[str], label: str, config: Config)
     >>> ["".join(fill(TEMPLATES[0], [" Milan"], label, Config())) for label in ("LOC", "O")]
     [' Milan is a location entity .', ' Milan is not an entity .']
     """
-    names = TYPE_NAMES | parse_type_names(config.type_names)
+    names = TYPE_NAMES | {NO_ENTITY: "none"} | parse_type_names(config.type_names)
     name = names.get(label) or names.get(label.upper()) or re.sub("[-_]", " ", label).lower()
     wording = template[1] if label == NO_ENTITY else template[0]
     before, after = (split_text(s.replace("[TYPE]", name)) for s in wording.split("[SPAN]"))
@@ -472,8 +484,34 @@ def statements(
         for template in templates
         for label in tagger.labels
     ]
-    rows = make_batch(tagger.tokenizer, to_subwords(tagger.tokenizer, filled), 1).rows
+    rows = to_rows(tagger.tokenizer, to_subwords(tagger.tokenizer, filled))
     return [row[: tagger.config.window] for row in rows]
+
+
+class Contrast(NamedTuple):
+    """What Eq. 7 compares in one step: some gold entities, and the statements about them."""
+
+    owners: list[int]  # [E] each entity's sentence
+    gold: list[int]  # [E] its label
+    rows: list[list[int]]  # [E * K * Y] its statements
+    n_entities: int  # in the whole batch
+
+
+def draw_contrast(tagger: Tagger, sentences: Sequence[Sentence], rng: random.Random) -> Contrast:
+    """Draw entities and templates: all of them would cost 14 times the sentences on WNUT-2017."""
+    config = tagger.config
+
+    def draw(items: Sequence[Any], budget: int) -> Sequence[Any]:
+        return rng.sample(items, budget) if 0 < budget < len(items) else items
+
+    entities = [(i, e) for i, sentence in enumerate(sentences) for e in sentence.entities]
+    if config.method != "splusner" or not entities:
+        return Contrast([], [], [], len(entities))
+    drawn = draw(entities, config.contrast_entities)
+    mentions = [sentences[i].mention(e) for i, e in drawn]
+    rows = statements(tagger, mentions, draw(tagger.templates, config.contrast_templates))
+    gold = [tagger.labels.index(e.label) for _, e in drawn]
+    return Contrast([i for i, _ in drawn], gold, rows, len(entities))
 
 
 def similarities(c: Tensor, statement_vectors: Tensor, n_labels: int) -> Tensor:
@@ -493,6 +531,21 @@ def info_nce(similarity: Tensor, gold: Tensor, temperature: float) -> Tensor:
     tensor([1.9459])
     """
     return F.cross_entropy(similarity / temperature, gold, reduction="none")
+
+
+def contrastive_loss(c: Tensor, contrast: Contrast, tagger: Tagger) -> tuple[Tensor, Tensor]:
+    """L2 over a batch's entities, and its hits: how often the true statement is the nearest.
+
+    The last rows of `c` are the statements'. The drawn entities' mean stands for every entity.
+    """
+    if not contrast.rows:
+        return c.new_zeros(()), c.new_zeros(())
+    anchors = pick(c, to_tensor(contrast.owners, c.device))  # [E, d]
+    gold = to_tensor(contrast.gold, c.device)  # [E]
+    similarity = similarities(anchors, c[-len(contrast.rows) :], len(tagger.labels))  # [E, Y]
+    loss = info_nce(similarity, gold, tagger.config.temperature).mean()
+    accuracy = (similarity.argmax(dim=1) == gold).float().mean()
+    return loss * contrast.n_entities, accuracy * contrast.n_entities
 
 
 # ==================================================================================================
@@ -599,60 +652,39 @@ def gold_labels(sentences: Sequence[Sentence], spans: Tensor, tagger: Tagger) ->
     """
     tables = []
     for sentence in sentences:
-        by_start = torch.tensor([0 if word[0] == " " else UNKNOWN for word in sentence.words])
+        by_start = torch.tensor([UNKNOWN if is_joined(word) else 0 for word in sentence.words])
         table = by_start[:, None].repeat(1, tagger.config.max_width)  # by first word and length
         for first, last, label, _ in sentence.entities:
-            table[first : last + 1] = 0
+            table[first : last + 1] = 0  # but within an entity, every other span is surely O
             if last - first < tagger.config.max_width:
                 table[first, last - first] = tagger.labels.index(label)
         tables.append(table)
     return torch.cat(tables)[spans[:, 0], spans[:, 1] - spans[:, 0]]
 
 
-def draw(items: Sequence[Any], budget: int, rng: random.Random) -> list[Any]:
-    return rng.sample(items, budget) if 0 < budget < len(items) else list(items)
-
-
 def joint_loss(
-    tagger: Tagger, model: nn.Module, sentences: Sequence[Sentence], rng: random.Random
+    tagger: Tagger, model: nn.Module, sentences: list[Sentence], rng: random.Random
 ) -> tuple[Tensor, Tensor]:
-    """Eq. 8 summed over the sentences, and four sums for the log.
-
-    Those are L1, L2, the entities whose true statement was the nearest (hits), and all entities.
-
-    Eq. 7 in full encodes 14 times as many subwords as the sentences hold on WNUT-2017. So a step
-    draws a few entities and templates, and the drawn entities' mean loss stands for all of them.
-    """
-    config, device = tagger.config, tagger.device
-    entities = [(i, e) for i, sentence in enumerate(sentences) for e in sentence.entities]
-    drawn = draw(entities, config.contrast_entities, rng) if config.method == "splusner" else []
-    copies = 2 if config.consistency else 1  # for `disagreement`, below
-    sentences = list(sentences) * copies
+    """Eq. 8 summed over the sentences, and for the log: L1, L2, L2's hits, and the entity count."""
+    config = tagger.config
+    copies = 2 if config.consistency else 1  # see `disagreement`
     subwords = to_subwords(tagger.tokenizer, [s.words for s in sentences])
-    batch = make_batch(tagger.tokenizer, subwords, config.max_width)
-    if drawn:  # the statements ride along as rows with no spans: they only add rows to c
-        templates = draw(tagger.templates, config.contrast_templates, rng)
-        batch.rows.extend(
-            statements(tagger, [sentences[i].mention(e) for i, e in drawn], templates)
-        )
-    scores, c = model(batch)
+    batch = make_batch(tagger.tokenizer, subwords * copies, config.max_width)
+    y = gold_labels(sentences * copies, batch.spans, tagger).to(tagger.device, non_blocking=True)
+    contrast = draw_contrast(tagger, sentences, rng)
 
-    y = gold_labels(sentences, batch.spans, tagger).to(device, non_blocking=True)
+    # One pass encodes it all. The statements have no spans, so they only add rows to c.
+    scores, c = model(batch._replace(rows=batch.rows + contrast.rows))
     l1 = F.cross_entropy(scores, y, reduction="sum") / copies  # Eq. 4: L1 = Σ CE(F(z), y)
-    l2 = hits = torch.zeros((), device=device)
-    if drawn:
-        anchors = pick(c, to_tensor((i for i, _ in drawn), device))  # [E, d]
-        gold = to_tensor((tagger.labels.index(e.label) for _, e in drawn), device)  # [E]
-        similarity = similarities(anchors, c[len(sentences) :], len(tagger.labels))  # [E, Y]
-        l2 = info_nce(similarity, gold, config.temperature).mean() * len(entities)
-        hits = (similarity.argmax(dim=1) == gold).float().mean() * len(entities)
-    log = torch.stack([l1, l2, hits, torch.full_like(l1, len(entities))]).detach()
+    l2, hits = contrastive_loss(c, contrast, tagger)  # Eq. 7
     loss = l1 + config.contrast_weight * l2  # Eq. 8: L = L1 + λ L2
-    return loss + config.consistency * disagreement(scores) if copies == 2 else loss, log
+    if config.consistency:
+        loss = loss + config.consistency * disagreement(scores)
+    return loss, torch.stack([l1, l2, hits, torch.full_like(l1, contrast.n_entities)]).detach()
 
 
 def disagreement(scores: Tensor) -> Tensor:
-    """How far dropout moved the scores between two copies of a batch: their mean KL divergence.
+    """How far dropout moved two copies of a batch apart: Σ (KL(p, q) + KL(q, p)) / 2 over spans.
 
     This is R-Drop (Liang et al., 2021), and not in the paper. To agree with itself, the model
     cannot rest a label on a few features, such as those that recall one name from training.
@@ -664,7 +696,7 @@ def disagreement(scores: Tensor) -> Tensor:
 def epoch_order(examples: Sequence[Sentence], config: Config, rng: random.Random) -> list[Sentence]:
     """The sentences of one epoch, shuffled. Those with no entity teach little, so they are capped.
 
-    Each epoch draws them afresh. The threshold, tuned on all of dev, undoes the shift in the odds.
+    Each epoch draws them afresh. That shifts the odds, which a threshold tuned on dev makes up for.
     """
     full, empty = [s for s in examples if s.entities], [s for s in examples if not s.entities]
     if len(empty) > config.empty_share * len(examples):
@@ -674,33 +706,13 @@ def epoch_order(examples: Sequence[Sentence], config: Config, rng: random.Random
 
 def train_epoch(run: Run) -> dict[str, float]:
     """One pass over the data. `Run`, in Appendix B, holds the job's data, model and optimiser."""
-    config, rank, processes = run.tagger.config, *process_rank()
-    rng = random.Random(f"{config.seed} {run.epoch}")  # seeded by epoch, so a run can be resumed
-    examples = epoch_order(run.examples, config, rng)
-    torch.manual_seed(rng.getrandbits(32) + rank)
-    rng.seed(rng.getrandbits(32) + rank)
-    totals = torch.zeros(4, device=run.tagger.device)
     run.model.train()
-    for step, start in enumerate(range(0, len(examples), config.batch_size)):
-        batch = examples[start : start + config.batch_size]
-        share = batch[rank::processes]  # a process with no share still steps, at no weight
-        loss, log = joint_loss(run.tagger, run.model, share or batch[:1], rng)
-        (loss * bool(share) * processes / len(batch)).backward()  # alone: loss / len(batch)
+    for sentences, batch_size in run.batches():  # `epoch_order`, a batch at a time
+        loss, log = joint_loss(run.tagger, run.model, sentences, run.rng)
+        (loss / batch_size).backward()
         run.optimizer.step()  # it also clips and clears the gradients
-        totals += log * bool(share)
-        run.progress.update()
-        if step % 32 == 0:  # looking makes a GPU wait, so look seldom
-            require_finite(totals)
-    if processes > 1:
-        dist.all_reduce(totals)
-    require_finite(totals)
-    l1, l2, hits, n_entities = totals.tolist()
-    return {"l1": l1 / len(examples), "l2": l2 / n_entities, "l2_accuracy": hits / n_entities}
-
-
-def require_finite(losses: Tensor) -> None:
-    if not losses.isfinite().all():
-        raise InputError("the loss is not finite, so training stopped; try a lower --lr")
+        run.record(log)
+    return run.epoch_log()
 
 
 THRESHOLDS = [i / 50 for i in range(1, 50)]
@@ -718,6 +730,7 @@ def tune_threshold(dev: Sequence[Sentence], found: Found) -> tuple[float, float]
         f1_score(gold, entity_set([[e for e in each if e.score >= least] for each in found]))["f1"]
         for least in THRESHOLDS
     ]
+    # Seven points, with the middle one counted twice. The ends have fewer, and so are avoided.
     stretches = [sum(curve[max(i - 3, 0) : i + 4]) + curve[i] for i in range(len(curve))]
     best = max(range(len(curve)), key=lambda i: (stretches[i], -abs(THRESHOLDS[i] - 0.5)))
     return THRESHOLDS[best], curve[best]
@@ -744,7 +757,8 @@ def train(config: Config) -> dict[str, Any]:
 # ==================================================================================================
 # 9. Tagging text; saving and loading
 #
-# Prediction is sections 3, 4 and 6 in a row: words, windows, span scores, decoding.
+# Prediction is sections 3, 4 and 6 in a row: words, windows, span scores, decoding. `predict` takes
+# raw text, and `find` a corpus's tokens. Both get their scored spans from `candidates`.
 # ==================================================================================================
 
 FORMAT = 1
@@ -790,21 +804,20 @@ class Tagger:
         return results
 
     def find(self, sentences: Sequence[Sequence[str]], threshold: float | None = None) -> Found:
-        """The entities in sentences that come split into words. No entity holds part of a word."""
-        split = [split_given(words, self.config) for words in sentences]
-        candidates = self.candidates([pieces for pieces, _ in split], threshold)
+        """The entities in sentences that come as tokens. No entity holds part of a token."""
+        split = [split_tokens(tokens, self.config) for tokens in sentences]
+        candidates = self.candidates([words for words, _ in split], threshold)
         found = []
         for spans, (_, starts) in zip(candidates, split, strict=True):
-            word_at = {start: word for word, start in enumerate(starts)} if spans else {}
-            whole_words = [
-                Entity(word_at[first], word_at[last + 1] - 1, label, score)
+            token_at = {start: token for token, start in enumerate(starts)} if spans else {}
+            whole_tokens = [
+                Entity(token_at[first], token_at[last + 1] - 1, label, score)
                 for first, last, label, score in spans
-                if first in word_at and last + 1 in word_at
+                if first in token_at and last + 1 in token_at
             ]
-            found.append(decode(whole_words))
+            found.append(decode(whole_tokens))
         return found
 
-    @torch.no_grad()
     def candidates(
         self, texts: Sequence[Sequence[str]], threshold: float | None, use_context: bool = True
     ) -> list[list[Entity]]:
@@ -816,28 +829,30 @@ class Tagger:
         found: list[list[Entity]] = [[] for _ in texts]
         for group in window_groups(to_subwords(self.tokenizer, texts), self.config, self.device):
             batch = make_batch(self.tokenizer, [w.subwords for w in group], self.config.max_width)
-            probabilities = self.model(batch, use_context)[0].softmax(dim=1)  # [S, Y]
-            score, best_type = probabilities[:, 1:].max(dim=1)  # [S] each
-            keep = (score >= (probabilities[:, 0] if least is None else least)).nonzero()[:, 0]
-            offsets = [0, *accumulate(len(window.subwords) for window in group)]
-            kept = batch.spans[keep.cpu()].tolist(), best_type[keep].tolist(), score[keep].tolist()
-            for (first, last), label, p in zip(*kept, strict=True):
-                i = bisect_right(offsets, first) - 1
-                window, shift = group[i], group[i].start - offsets[i]
-                span = Entity(first, last, self.labels[label + 1], p).shifted(shift)
-                if span.first + span.last in window.judges:  # else its neighbour decides
-                    found[window.text].append(span)
+            for text, span in place_in_texts(self.likely_spans(batch, least, use_context), group):
+                found[text].append(span)
         return found
 
-    def save(self, folder: str | Path) -> None:
-        """Write new weights beside the old, then switch the manifest to them in one rename.
+    @torch.no_grad()
+    def likely_spans(self, batch: Batch, least: float | None, use_context: bool) -> list[Entity]:
+        probabilities = self.model(batch, use_context)[0].softmax(dim=1)  # [S, Y]
+        no_entity, types = probabilities[:, 0], probabilities[:, 1:]
+        score, best = types.max(dim=1)  # [S] each
+        keep = (score >= (no_entity if least is None else least)).nonzero()[:, 0]
+        kept = batch.spans[keep.cpu()].tolist(), best[keep].tolist(), score[keep].tolist()
+        return [Entity(b, e, self.labels[1 + y], p) for (b, e), y, p in zip(*kept, strict=True)]
 
-        Whenever the process dies, the folder holds one whole model: the old one or the new.
+    def save(self, folder: str | Path, update: bool = False) -> None:
+        """Save to a new or empty folder or, with `update`, over this model's own last checkpoint.
+
+        New weights go beside the old, and one rename switches the manifest to them. So whenever
+        the process dies, the folder holds one whole model: the old one or the new.
         """
         if any(isinstance(layer, Int8Linear) for layer in self.model.modules()):
             raise InputError("int8 has dropped the exact weights: load in fp32 or bf16 to save")
         folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
+        if not update:
+            make_empty_folder(str(folder))
         stale = [*folder.glob("*weights-*.safetensors*"), *folder.glob(".tmp*")]  # partial ones too
         weights = f"weights-{time.time_ns()}.safetensors"
         with replacing(folder / weights) as partial:
@@ -869,6 +884,7 @@ class Tagger:
             tagger = cls(model, tokenizer, config, **{k: manifest[k] for k in SAVED_FIELDS})
         model.to(place)
         set_precision(tagger, choose_precision(precision, place, tagger.int8_is_safe))
+        keep_freed_memory()
         return tagger
 
 
@@ -885,16 +901,27 @@ class Window(NamedTuple):
     text: int
     start: int  # its first word's place in that text
     subwords: Subwords
-    judges: range  # the midpoints of the spans that it decides, doubled: first + last
+    share: range  # of the values of first + last: twice a span's middle, to keep to integers
+
+
+def place_in_texts(spans: list[Entity], group: list[Window]) -> Iterator[tuple[int, Entity]]:
+    """Each span's text, and its place there rather than in the batch.
+
+    A span in an overlap is scored twice, and counts from the window that holds more of its context.
+    Of windows (0, 30) and (26, 50), the first decides the spans whose middle is before word 27.5.
+    """
+    offsets = [0, *accumulate(len(window.subwords) for window in group)]
+    for span in spans:
+        i = bisect_right(offsets, span.first) - 1
+        placed = span.shifted(group[i].start - offsets[i])
+        if placed.first + placed.last in group[i].share:
+            yield group[i].text, placed
 
 
 def window_groups(
     texts: Sequence[Subwords], config: Config, device: torch.device
 ) -> Iterator[list[Window]]:
-    """All the texts' windows, in batches of like length.
-
-    A span in an overlap is scored twice. It is judged by the window that holds more of its context.
-    """
+    """All the texts' windows, in batches of like length."""
     found = []
     for text, subwords in enumerate(texts):
         ranges = list(windows(subwords, config))
@@ -946,7 +973,8 @@ def load_encoder(name: str, pretrained: bool = True) -> tuple[Any, Any]:
 # ==================================================================================================
 # 10 A. Going fast
 #
-# Nothing here changes what is computed, beyond rounding: no padding, and fewer bits per number.
+# Two ideas, which change results only by rounding: compute no padding, and use fewer bits per
+# number. One trick goes further: packed attention has no dropout, so that it can be fused.
 # ==================================================================================================
 
 # The encoders that can read a packed batch, and the number of the first position in each.
@@ -987,7 +1015,7 @@ def encode_padded(encoder: Any, rows: Sequence[Sequence[int]]) -> Tensor:
 def packed_attention(
     _: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **packing: Any
 ) -> tuple[Tensor, None]:
-    """Attention within each row of a packed batch, without dropout, so that it can be fused."""
+    """Attention within each row of a packed batch."""
     lengths, starts = packing["row_lengths"], packing["row_starts"]
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))  # [T, heads, head size] each
     if q.is_cuda and q.dtype == torch.bfloat16 and q.shape[2] % 8 == 0:
@@ -1051,8 +1079,9 @@ class Int8Linear(nn.Module):
     def product(self, scaled: Tensor, bias: Tensor | None) -> Tensor:
         """Round to bytes in which 128 stands for zero, and multiply them by the weights."""
         integers = scaled.round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
-        output = 1.0, 0, torch.float32, self.activation, [], "none"  # no scale and no offset
-        return torch.ops.onednn.qlinear_pointwise(integers, 1.0, 128, *self.weight, bias, *output)
+        inputs, outputs = (integers, 1.0, 128), (1.0, 0, torch.float32)  # each: a scale and a zero
+        after: Any = self.activation, [], "none"  # with no parameters, and no approximation
+        return torch.ops.onednn.qlinear_pointwise(*inputs, *self.weight, bias, *outputs, *after)
 
 
 def largest(x: Tensor) -> Tensor:
@@ -1088,7 +1117,7 @@ def convert_to_int8(tagger: Tagger) -> None:
         if type(layer) is nn.Linear:
             layer.register_forward_pre_hook(lambda layer, x: samples.update({layer: x[0]}))
     words = split_text("Ada Quill said that Milan is wonderful, but the 2 of us never went there.")
-    encode(encoder, make_batch(tagger.tokenizer, to_subwords(tagger.tokenizer, [words]), 1).rows)
+    encode(encoder, to_rows(tagger.tokenizer, to_subwords(tagger.tokenizer, [words])))
     layout = encoder.config
     activation = getattr(layout, "hidden_act", getattr(layout, "activation", None))
     if layout.model_type in FIRST_POSITION and activation == "gelu":
@@ -1096,6 +1125,9 @@ def convert_to_int8(tagger: Tagger) -> None:
         for i, layer in enumerate(layers):
             layers[i] = Int8Layer(layer, samples, layout.num_attention_heads)
     replace_layers(encoder, nn.Linear, lambda x: Int8Linear([x], samples[x]) if x in samples else x)
+    samples.clear()
+    for weight in tagger.model.parameters():  # the last ties to the file, whose pages can now go
+        weight.data = weight.data.clone()
 
 
 class FastDropout(nn.Dropout):
@@ -1115,7 +1147,7 @@ def replace_layers(model: nn.Module, kind: type, convert: Callable[[Any], nn.Mod
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse the memory that a batch frees, rather than fault it in again page by page."""
+    """Have glibc reuse the memory that a batch frees, rather than fault each page in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
@@ -1151,7 +1183,17 @@ def set_precision(tagger: Tagger, precision: str) -> None:
         weight.data = weight.data.to(torch.bfloat16 if floats == "bf16" else torch.float32)
     if precision == "int8":
         convert_to_int8(tagger)
-    keep_freed_memory()
+
+
+# ==================================================================================================
+# 10 B. Running a training job
+#
+# What surrounds the loop of section 8: the optimiser, checks before any slow step, a folder that is
+# never overwritten, checkpoints that survive a kill, and several processes under torchrun.
+# ==================================================================================================
+
+RUNS = Path("runs")
+RESUME = "resume.pt"
 
 
 class Optimizer:
@@ -1201,58 +1243,51 @@ class Optimizer:
         self.schedule.load_state_dict(state["schedule"])
 
 
-# ==================================================================================================
-# 10 B. Running a training job
-#
-# What surrounds the loop of section 8: checking the input before any slow step, a folder that is
-# never overwritten, checkpoints that survive a kill, and several processes under torchrun.
-# ==================================================================================================
-
-RUNS = Path("runs")
-RESUME = "resume.pt"
-
-
 class Run:
     """One training job. Under torchrun every process has one, and only the first writes."""
 
     def __init__(self, config: Config) -> None:
-        rank, processes = process_rank()
-        self.writer = rank == 0
+        self.rank, self.processes = process_rank()
+        self.writer = self.rank == 0
         state = read_resume_state(Path(config.resume)) if config.resume else {}
         if state:
             config = replace(Config(**state["settings"]), out=config.resume)
         self.corpus = training_corpus(config)
-        self.fingerprint = hashlib.sha256(repr(self.corpus).encode()).hexdigest()
+        self.fingerprint = fingerprint(self.corpus, config)
         if state and state["fingerprint"] != self.fingerprint:
-            raise InputError(f"{config.data} has changed since this run began: start a new run")
+            files = config.data + f" or {config.templates}" * bool(config.templates)
+            raise InputError(f"{files} has changed since this run began: start a new run")
         if self.writer and not state:
-            require_unused(config.out)
-        self.tagger, self.examples = new_tagger(config, self.corpus["train"])
-        config, model, device = self.tagger.config, self.tagger.model, self.tagger.device
-
-        steps = math.ceil(
-            len(epoch_order(self.examples, config, random.Random())) / config.batch_size
-        )
-        enough = math.ceil(100 / steps)  # a small corpus needs about 100 steps to be learnt
-        epochs = config.epochs or min(max(3, enough), 30)
-        self.tagger.config = config = replace(config, epochs=epochs)
-        self.optimizer = Optimizer(model, config, steps * epochs)
-        precision = choose_precision(config.precision, device)
-        set_precision(self.tagger, precision)
+            make_empty_folder(config.out)
         self.history: list[dict[str, float]] = state.get("history", [])
-        if self.history:
-            self.optimizer.load_state_dict(state["optimizer"])
-        self.model: nn.Module = model
-        if processes > 1:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-            self.model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        self.tagger, self.examples = new_tagger(config, self.corpus["train"])
+        self.set_up(state.get("optimizer"))
         if self.writer:
             self.folder = Path(config.out) if state else claim_folder(config)
             self.save_state()
-        note(f"Training {config.encoder} on {device} in {precision}, on spans of up to "
-             f"{config.max_width} words.")  # fmt: skip
+
+    def set_up(self, optimizer_state: dict[str, Any] | None) -> None:
+        """Settle the number of epochs, and ready the optimiser, the processes and the bar."""
+        config, model, device = self.tagger.config, self.tagger.model, self.tagger.device
+        epoch_size = len(epoch_order(self.examples, config, random.Random()))
+        steps = math.ceil(epoch_size / config.batch_size)
+        enough = math.ceil(100 / steps)  # a small corpus needs about 100 steps to be learnt
+        epochs = config.epochs or min(max(3, enough), 30)
+        self.tagger.config = replace(config, epochs=epochs)
+        self.optimizer = Optimizer(model, config, steps * epochs)
+        precision = choose_precision(config.precision, device)
+        set_precision(self.tagger, precision)
+        keep_freed_memory()
+        if optimizer_state:
+            self.optimizer.load_state_dict(optimizer_state)
+        self.model: nn.Module = model
+        if self.processes > 1:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            self.model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        where = f"on {device} in {precision}"
+        note(f"Training {config.encoder} {where}, on spans of up to {config.max_width} words.")
         self.progress = tqdm(
-            total=steps * config.epochs,
+            total=steps * epochs,
             initial=steps * self.epoch,
             disable=not self.writer,
             mininterval=0.2 if sys.stderr.isatty() else 30,
@@ -1263,6 +1298,33 @@ class Run:
     def epoch(self) -> int:
         return len(self.history)
 
+    def batches(self) -> Iterator[tuple[list[Sentence], float]]:
+        """This process's share of each batch in an epoch, and what to divide its loss by."""
+        config = self.tagger.config
+        self.rng = random.Random(f"{config.seed} {self.epoch}")  # so that a run can be resumed
+        examples = epoch_order(self.examples, config, self.rng)
+        torch.manual_seed(self.rng.getrandbits(32) + self.rank)
+        self.rng.seed(self.rng.getrandbits(32) + self.rank)
+        self.totals, self.epoch_size = torch.zeros(4, device=self.tagger.device), len(examples)
+        for start in range(0, len(examples), config.batch_size):
+            batch = examples[start : start + config.batch_size]
+            share = batch[self.rank :: self.processes]
+            self.idle = not share  # it must still step with the others, but at no weight
+            yield (batch[:1], math.inf) if self.idle else (share, len(batch) / self.processes)
+
+    def record(self, log: Tensor) -> None:
+        self.totals += log * (not self.idle)
+        self.progress.update()
+        if self.optimizer.schedule.last_epoch % 32 == 1:  # looking makes a GPU wait, so look seldom
+            require_finite(self.totals)
+
+    def epoch_log(self) -> dict[str, float]:
+        if self.processes > 1:
+            dist.all_reduce(self.totals)
+        require_finite(self.totals)
+        l1, l2, hits, entities = self.totals.tolist()
+        return {"l1": l1 / self.epoch_size, "l2": l2 / entities, "l2_accuracy": hits / entities}
+
     def end_epoch(self, log: dict[str, float]) -> None:
         best = max((earlier.get("dev_f1", 0) for earlier in self.history), default=-1)
         self.history.append(log)
@@ -1270,7 +1332,7 @@ class Run:
             return
         log["dev_f1"] = validate(self.tagger, self.corpus["dev"])
         if log["dev_f1"] >= best:
-            self.tagger.save(self.folder)
+            self.tagger.save(self.folder, update=True)
         self.save_state()
         line, n = f"Epoch {self.epoch}: L1 {log['l1']:.3f}", len(self.tagger.labels)
         if self.tagger.config.method == "splusner":
@@ -1329,11 +1391,20 @@ class Run:
         return result
 
 
+def require_finite(losses: Tensor) -> None:
+    if not losses.isfinite().all():
+        raise InputError("the loss is not finite, so training stopped; try a lower --lr")
+
+
+def fingerprint(corpus: dict[str, list[Sentence]], config: Config) -> str:
+    """A digest of the files that a run reads, which must be the same when it is resumed."""
+    templates = repr(read_templates(config)) if config.templates else ""
+    return hashlib.sha256((repr(corpus) + templates).encode()).hexdigest()
+
+
 def new_tagger(config: Config, sentences: Sequence[Sentence]) -> tuple[Tagger, list[Sentence]]:
     """An untrained tagger that fits the sentences, and the sentences as it will train on them."""
-    templates = (
-        read_templates(Path(config.templates), config.encoding) if config.templates else TEMPLATES
-    )
+    templates = read_templates(config) if config.templates else TEMPLATES
     labels = [NO_ENTITY, *sorted({e.label for s in sentences for e in s.entities})]
     if unknown := parse_type_names(config.type_names).keys() - labels:
         raise InputError(
@@ -1368,7 +1439,7 @@ def cut_to_windows(sentences: Sequence[Sentence], tagger: Tagger) -> list[Senten
 
 
 def split_sentence(sentence: Sentence, config: Config) -> Sentence:
-    words, starts = split_given(sentence.words, config)
+    words, starts = split_tokens(sentence.words, config)
     moved = [Entity(starts[e.first], starts[e.last + 1] - 1, e.label) for e in sentence.entities]
     return Sentence(words, moved)
 
@@ -1392,9 +1463,9 @@ def training_corpus(config: Config) -> dict[str, list[Sentence]]:
     return corpus
 
 
-def read_templates(path: Path, encoding: str) -> list[Template]:
-    templates = []
-    for number, line in enumerate(read_lines(path, encoding), 1):
+def read_templates(config: Config) -> list[Template]:
+    path, templates = Path(config.templates), []
+    for number, line in enumerate(read_lines(path, config.encoding), 1):
         entity, _, no_entity = line.strip().partition("\t")
         if entity.count("[SPAN]") == no_entity.count("[SPAN]") == 1 and "[TYPE]" in entity:
             templates.append((entity, no_entity))
@@ -1418,18 +1489,18 @@ def process_rank() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def require_unused(out: str) -> None:
-    """Refuse a folder that holds anything or cannot be written, before any work is done."""
+def make_empty_folder(out: str) -> None:
+    """Make `out`, or else runs/. Refuse an `out` that holds anything or cannot be written."""
     folder = Path(out or RUNS)
     with blaming(f"cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         if out and any(folder.iterdir()):
-            raise InputError("it is not empty, and nothing is ever overwritten; give another --out")
+            raise InputError("it is not empty, and nothing is ever overwritten; give another folder")
 
 
 def claim_folder(config: Config) -> Path:
-    require_unused(config.out)  # again: another run may have taken it while the encoder loaded
+    make_empty_folder(config.out)  # again: another run may have taken it while the encoder loaded
     if config.out:
         return Path(config.out)
     for number in count(1):
@@ -1564,17 +1635,22 @@ def words_and_tags(path: Path, encoding: str) -> Iterator[tuple[int, list[str], 
     if len(tagged) > 1:
         note(f"{path}: several columns hold tags; reading the last, column {tagged[-1] + 1}")
     words, tags = columns[numbered], columns[tagged[-1]]
+    for tag, cause in faulty_tags(tags):
+        refuse(tags.index(tag), cause)
+    for start, stop in pairwise(accumulate(map(len, blocks), initial=0)):
+        yield numbers[start], list(words[start:stop]), list(tags[start:stop])
 
+
+def faulty_tags(tags: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The tags of a file that have no single reading, each with the cause."""
     parsed = {tag: parse_tag(tag) for tag in dict.fromkeys(tags) if parse_tag(tag)[0] != "O"}
     prefixed = any(prefix for prefix, _ in parsed.values())
     spellings = {"o": ""}
     for tag, (prefix, label) in parsed.items():
         if not label or (prefixed and not prefix) or re.fullmatch(r"0|.+-[BI]", tag):
-            refuse(tags.index(tag), f"cannot read the tag {tag!r}: expected one like O or B-PER")
+            yield tag, f"cannot read the tag {tag!r}: expected one like O or B-PER"
         if (other := spellings.setdefault(label.lower(), label)) != label:
-            refuse(tags.index(tag), f"the type {label!r} is ambiguous beside {other or 'O'!r}")
-    for start, stop in pairwise(accumulate(map(len, blocks), initial=0)):
-        yield numbers[start], list(words[start:stop]), list(tags[start:stop])
+            yield tag, f"the type {label!r} is ambiguous beside {other or 'O'!r}"
 
 
 def write_conll(
@@ -1585,9 +1661,8 @@ def write_conll(
         tags = [NO_ENTITY] * len(sentence.words)
         for first, last, label, _ in entities:
             tags[first : last + 1] = [f"B-{label}"] + [f"I-{label}"] * (last - first)
-        lines += [f"{word}\t{tag}\n" for word, tag in zip(sentence.words, tags, strict=True)] + [
-            "\n"
-        ]
+        lines += [f"{word}\t{tag}\n" for word, tag in zip(sentence.words, tags, strict=True)]
+        lines.append("\n")
     with replacing(path) as partial:
         partial.write_text("".join(lines), encoding=encoding)
 
@@ -1698,13 +1773,15 @@ class Partition:
     def tally(self, i: int, change: int) -> None:
         """Add sentence i to its split's counts, or take it out."""
         for mention in self.mentions[i]:
-            for sign in -1, +1:  # forget what the mention contributed, then count it afresh
-                for split in self.held_out:
-                    if self.counts[split][mention]:
-                        self.distinct[split] += sign
-                        self.unseen[split] += sign * (not self.counts["train"][mention])
-                if sign < 0:
-                    self.counts[self.homes[i]][mention] += change
+            self.count_mention(mention, -1)  # forget what it contributed, then count it afresh
+            self.counts[self.homes[i]][mention] += change
+            self.count_mention(mention, +1)
+
+    def count_mention(self, mention: tuple[str, ...], sign: int) -> None:
+        for split in self.held_out:
+            if self.counts[split][mention]:
+                self.distinct[split] += sign
+                self.unseen[split] += sign * (not self.counts["train"][mention])
 
     def rate(self, split: str) -> float:
         return self.unseen[split] / max(self.distinct[split], 1)
@@ -1765,8 +1842,9 @@ def repartition(
 # ==================================================================================================
 # 10 D. Rephrasing unseen names for a dependency parser
 #
-# The companion paper. A parser has learnt nothing about a name that its treebank lacks. So swap
-# the name for a familiar one of the same type and length, parse, and put the original back.
+# A second method, from a paper on Chinese parsing; it needs S+NER only to find names. A parser has
+# learnt nothing about a name that its treebank lacks. So swap the name for a familiar one of the
+# same type and length, parse, and put the original back.
 # ==================================================================================================
 
 ID, FORM, LEMMA, UPOS, XPOS, FEATS, HEAD, DEPREL, DEPS, MISC = range(10)  # CoNLL-U's columns
@@ -2061,57 +2139,62 @@ def run_predict(args: argparse.Namespace) -> None:
         sys.stdout.flush()
 
 
-@torch.no_grad()
 def run_explain(args: argparse.Namespace) -> None:
     """walk one sentence through a model, in the paper's order"""
     tagger, words = open_model(args), split_text(args.text)
-    config, parts = tagger.config, tagger.model.parts
     [subwords] = to_subwords(tagger.tokenizer, [words])
-    if len(list(windows(subwords, config))) != 1:
-        raise InputError(f"explain takes one sentence, of 1 to {config.window - 2} subwords")
-    batch = make_batch(tagger.tokenizer, [subwords], config.max_width)
-
-    def name(span: Entity) -> str:
-        return "".join(words[span.first : span.last + 1]).strip()
-
-    spelt = ("|".join(tagger.tokenizer.convert_ids_to_tokens(ids)) for ids in subwords)
-    say(f"Words: {' '.join(map(str.strip, words))}")
-    say(f"Subwords, each encoded as a vector h (Eq. 1): {' '.join(spelt)}")
-    say(f"Candidates: {len(batch.spans)} spans of up to {config.max_width} words")
-    sizes = [f"h_b {parts[0]} + h_e {parts[1]} (Eq. 2)", f"z_l {parts[2]} (Eq. 3)"]
-    sizes += [f"c {parts[3]} (Eq. 5, 6)"] * bool(parts[3])
-    say(f"Each span's z: {' + '.join(sizes)} = {sum(parts)} numbers")
-
-    [spans], [blind] = (tagger.candidates([words], 0, use_context) for use_context in (True, False))
-    without_c = {span[:2]: f"{span.label} {span.score:.2f}" for span in blind}
-    rows = [
-        [name(s), s.label, f"{s.score:.2f} {'#' * round(20 * s.score):20}", without_c[s[:2]]]
-        for s in sorted(spans, key=lambda span: -span.score)[:6]
-    ]
-    say("\n" + table(["Best spans (Eq. 4)", "type", "probability".ljust(25), "with c = 0"], rows))
-
+    if len(list(windows(subwords, tagger.config))) != 1:
+        raise InputError(f"explain takes one sentence, of 1 to {tagger.config.window - 2} subwords")
     [candidates] = tagger.candidates([words], args.threshold)
+    explain_input(tagger, words, subwords)
+    explain_scores(tagger, words)
     least = tagger.threshold if args.threshold is None else args.threshold
     rule = "beat 'no entity'" if least is None else f"score {least} or more"
     say(f"\nGreedy decoding of the {len(candidates)} span(s) that {rule}:")
     for span, rival in contests(candidates):
-        say(f"  drop {name(span)}: it overlaps {name(rival)}" if rival else f"  keep {name(span)}")
+        name = spell(words, span)
+        say(f"  drop {name}: it overlaps {spell(words, rival)}" if rival else f"  keep {name}")
+    if tagger.config.method == "splusner":
+        for span in decode(candidates):
+            explain_templates(tagger, subwords, words[span.first : span.last + 1])
 
-    c = tagger.model(batch)[1]
-    for span in decode(candidates) if config.method == "splusner" else ():
-        mention = words[span.first : span.last + 1]
-        ids = statements(tagger, [mention], tagger.templates)
-        vectors = mean_per_row(encode(tagger.model.encoder, ids), ids)
-        cosines = similarities(c, vectors, len(tagger.labels))[0].tolist()
-        filled = [
-            "".join(fill(tagger.templates[0], mention, y, config)).strip() for y in tagger.labels
-        ]
-        ranked = sorted(zip(cosines, filled, strict=True), reverse=True)
-        header = [
-            f"In training only (Eq. 7, 8): 1 of {len(tagger.templates)} templates",
-            "pooled, to c",
-        ]
-        say("\n" + table(header, ([text, f"{cosine:+.3f}"] for cosine, text in ranked)))
+
+def spell(words: list[str], span: Entity) -> str:
+    return "".join(words[span.first : span.last + 1]).strip()
+
+
+def explain_input(tagger: Tagger, words: list[str], subwords: Subwords) -> None:
+    width, parts = tagger.config.max_width, tagger.model.parts
+    spelt = ("|".join(tagger.tokenizer.convert_ids_to_tokens(ids)) for ids in subwords)
+    say(f"Words: {' '.join(map(str.strip, words))}")
+    say(f"Subwords, each encoded as a vector h (Eq. 1): {' '.join(spelt)}")
+    say(f"Candidates: {len(candidate_spans([len(words)], width))} spans of up to {width} words")
+    sizes = f"h_b {parts[0]} + h_e {parts[1]} (Eq. 2) + z_l {parts[2]} (Eq. 3)"
+    if tagger.model.has_context:
+        sizes += f" + c {parts[3]} (Eq. 5, 6)"
+    say(f"Each span's z: {sizes} = {sum(parts)} numbers")
+
+
+def explain_scores(tagger: Tagger, words: list[str]) -> None:
+    [spans] = tagger.candidates([words], threshold=0)
+    [blind] = tagger.candidates([words], threshold=0, use_context=False)
+    without_c = {(s.first, s.last): f"{s.label} {s.score:.2f}" for s in blind}
+    rows = []
+    for span in sorted(spans, key=lambda span: -span.score)[:6]:
+        bar = f"{span.score:.2f} {'#' * round(20 * span.score):20}"
+        rows.append([spell(words, span), span.label, bar, without_c[span.first, span.last]])
+    say("\n" + table(["Best spans by F(z)", "type", "probability".ljust(25), "with c = 0"], rows))
+
+
+@torch.no_grad()
+def explain_templates(tagger: Tagger, subwords: Subwords, mention: list[str]) -> None:
+    rows = to_rows(tagger.tokenizer, [subwords]) + statements(tagger, [mention], tagger.templates)
+    c = mean_per_row(encode(tagger.model.encoder, rows), rows)
+    [cosines] = similarities(c[:1], c[1:], len(tagger.labels)).tolist()
+    filled = ["".join(fill(tagger.templates[0], mention, y, tagger.config)) for y in tagger.labels]
+    ranked = sorted(zip(cosines, filled, strict=True), reverse=True)
+    title = f"In training only (Eq. 7, 8): 1 of {len(tagger.templates)} templates"
+    say("\n" + table([title, "pooled, to c"], ([s.strip(), f"{x:+.3f}"] for x, s in ranked)))
 
 
 def show_stats(corpus: dict[str, list[Sentence]], as_json: bool) -> None:
@@ -2141,7 +2224,7 @@ def run_stats(args: argparse.Namespace) -> None:
 def run_split(args: argparse.Namespace) -> None:
     """re-partition a corpus to a chosen share of unseen test mentions"""
     corpus = read_corpus(args.data, args.encoding, need="train")
-    require_unused(args.out)
+    make_empty_folder(args.out)
     corpus = repartition(corpus, args.ooe_rate, args.seed)
     for split, sentences in corpus.items():
         write_conll(Path(args.out, f"{split}.conll"), sentences, [s.entities for s in sentences])
@@ -2163,7 +2246,8 @@ def run_rephrase(args: argparse.Namespace) -> None:
             raise InputError(f"{path} has no entity tags, such as NE=B-PER, in MISC: give --model")
         return trees
 
-    trees, training = with_names(gold, args.input, False), with_names(training, args.train, True)
+    trees = with_names(gold, args.input, trust_file=False)  # they share their rows with `gold`
+    training = with_names(training, args.train, trust_file=True)
     if unknown := set(args.types or ()) - types_of(training).keys():
         raise InputError(f"--types: {args.train} has no name of type {', '.join(sorted(unknown))}")
     if unknown := types_of(trees).keys() - types_of(training).keys():
@@ -2177,7 +2261,7 @@ def run_rephrase(args: argparse.Namespace) -> None:
         note(attachment_table(scored, parsed, treebank))
     for tree, result in zip(scored, parsed, strict=True):
         for row, parsed_row in zip(tree.rows, result.rows, strict=True):
-            row[HEAD:MISC] = parsed_row[HEAD:MISC]  # the rest of the row was never changed
+            row[HEAD:MISC] = parsed_row[HEAD:MISC]  # this fills in `gold`, and no more of it
     text = format_conllu(tree.lines for tree in gold)
     sys.stdout.write(visible(text) if sys.stdout.isatty() else text)
 

@@ -414,7 +414,7 @@ def test_drawing_entities_is_unbiased(untrained):
 
 def test_mentions_and_type_names_go_into_templates_as_text(tmp_path):
     (tmp_path / "t").write_text("[SPAN]: [TYPE]\t[SPAN]: no\n")
-    [template] = sn.read_templates(tmp_path / "t", "utf-8")
+    [template] = sn.read_templates(Config(templates=tmp_path / "t"))
     config, mention = Config(type_names="GPE=nation state"), ["{0}", "%s", "[TYPE]"]
     assert sn.fill(template, mention, "GPE", config) == [*mention, " :", " nation", " state"]
     assert sn.fill(template, ["x"], "creative-work", config) == ["x", " :", " creative", " work"]
@@ -582,7 +582,7 @@ def test_words_are_not_cut_at_marks(text):
 def test_raw_text_and_a_corpus_give_the_model_the_same_words():
     given = ["Acme", "'s", "IL-2", "(", "@ada", ")", "isn't", "in", "上海", ",", "#snow", ":)", "."]
     raw = "Acme's IL-2 (@ada) isn't in 上海, #snow :)."
-    assert sn.split_given(given, Config())[0] == sn.split_text(raw)
+    assert sn.split_tokens(given, Config())[0] == sn.split_text(raw)
 
 
 def test_special_and_invisible_words_are_plain_words(tagger):
@@ -675,7 +675,7 @@ def test_a_full_disk_leaves_the_saved_model(trained, tmp_path, monkeypatch, writ
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(InputError, match="No space left"):
-        tagger.save(folder)
+        tagger.save(folder, update=True)
     assert Tagger.load(folder, "cpu", "fp32").predict(TEXTS) == before
 
 
@@ -714,6 +714,13 @@ def test_a_model_of_the_first_release_opens(trained, tagger, tmp_path):
     parts = {name.split(".")[0] for name in load_file(folder / manifest["weights"])}
     assert parts == {"encoder", "length", "hidden", "output"}
     assert Tagger.load(folder, trained["device"], "fp32").predict(TEXTS) == tagger.predict(TEXTS)
+
+
+def test_saving_never_overwrites(tagger, tmp_path):
+    (tmp_path / "my-weights-1.safetensors").write_text("mine")
+    with pytest.raises(InputError, match="not empty"):
+        tagger.save(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 def test_a_newer_format_is_refused(tmp_path):

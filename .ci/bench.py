@@ -345,7 +345,7 @@ def share_of_limit(args: argparse.Namespace, task: str, words_a_second: float) -
     split, n, passes = ("test", LINES, 1) if task == "predict" else ("train", TRAINING_SENTENCES, 3)
     sentences = [s.words for s in sentences_of(args, CORPORA[0], split, n)]
     subwords = sn.to_subwords(
-        tagger.tokenizer, [sn.split_given(words, tagger.config)[0] for words in sentences]
+        tagger.tokenizer, [sn.split_tokens(words, tagger.config)[0] for words in sentences]
     )
     per_word = sum(2 + sum(map(len, s)) for s in subwords) / sum(map(len, sentences))
     needed = passes * per_word * sum(layer.weight.numel() for layer in layers)
