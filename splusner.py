@@ -1496,7 +1496,7 @@ def make_empty_folder(out: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         if out and any(folder.iterdir()):
-            raise InputError("it is not empty, and nothing is ever overwritten; give another folder")
+            raise InputError("it is not empty, and nothing is ever overwritten; choose another")
 
 
 def claim_folder(config: Config) -> Path:

@@ -662,6 +662,17 @@ def test_a_resumed_run_ends_as_an_unbroken_one(config, tmp_path, monkeypatch, de
     )
 
 
+@pytest.mark.parametrize("edited", ["train.conll", "templates"])
+def test_a_run_whose_files_have_changed_is_not_resumed(config, tmp_path, edited):
+    write(tmp_path / "train.conll", SENTENCES)
+    (tmp_path / "templates").write_text("[SPAN] is [TYPE]\t[SPAN] is not\n")
+    files = dict(data=tmp_path, templates=tmp_path / "templates", out=tmp_path / "m")
+    with sn.Run(replace(config, **files)):
+        (tmp_path / edited).write_text((tmp_path / edited).read_text().replace("is", "was"))
+    with pytest.raises(InputError, match="has changed"):
+        sn.train(Config(resume=tmp_path / "m"))
+
+
 @pytest.mark.parametrize("writes_that_succeed", [0, 1])
 def test_a_full_disk_leaves_the_saved_model(trained, tmp_path, monkeypatch, writes_that_succeed):
     folder = shutil.copytree(trained["model"], tmp_path / "copy")
