@@ -116,7 +116,6 @@ class Config:
 
     epochs: int = setting(0, "passes over the data; 0 makes 3, or more if it is small", low=0)
     batch_size: int = setting(16, "sentences in a step, over all processes", low=1)
-    consistency: float = setting(1.0, "the weight of R-Drop; 0 trains nearly twice as fast", low=0)
     empty_share: float = setting(
         0.35, "the largest share of an epoch for sentences with no entity", low=0, high=1
     )
@@ -157,7 +156,6 @@ PAPER: dict[str, Any] = {
     "contrast_templates": 0,
     "epochs": 10,
     "batch_size": 16,
-    "consistency": 0.0,
     "empty_share": 1.0,
     "lr": 1e-5,
     "classifier_lr": 5e-5,
@@ -663,34 +661,21 @@ def gold_labels(sentences: Sequence[Sentence], spans: Tensor, tagger: Tagger) ->
 
 
 def joint_loss(
-    tagger: Tagger, model: nn.Module, sentences: list[Sentence], rng: random.Random
+    tagger: Tagger, model: nn.Module, sentences: Sequence[Sentence], rng: random.Random
 ) -> tuple[Tensor, Tensor]:
     """Eq. 8 summed over the sentences, and for the log: L1, L2, L2's hits, and the entity count."""
     config = tagger.config
-    copies = 2 if config.consistency else 1  # see `disagreement`
     subwords = to_subwords(tagger.tokenizer, [s.words for s in sentences])
-    batch = make_batch(tagger.tokenizer, subwords * copies, config.max_width)
-    y = gold_labels(sentences * copies, batch.spans, tagger).to(tagger.device, non_blocking=True)
+    batch = make_batch(tagger.tokenizer, subwords, config.max_width)
+    y = gold_labels(sentences, batch.spans, tagger).to(tagger.device, non_blocking=True)
     contrast = draw_contrast(tagger, sentences, rng)
 
     # One pass encodes it all. The statements have no spans, so they only add rows to c.
     scores, c = model(batch._replace(rows=batch.rows + contrast.rows))
-    l1 = F.cross_entropy(scores, y, reduction="sum") / copies  # Eq. 4: L1 = Σ CE(F(z), y)
+    l1 = F.cross_entropy(scores, y, reduction="sum")  # Eq. 4: L1 = Σ CE(F(z), y)
     l2, hits = contrastive_loss(c, contrast, tagger)  # Eq. 7
     loss = l1 + config.contrast_weight * l2  # Eq. 8: L = L1 + λ L2
-    if config.consistency:
-        loss = loss + config.consistency * disagreement(scores)
     return loss, torch.stack([l1, l2, hits, torch.full_like(l1, contrast.n_entities)]).detach()
-
-
-def disagreement(scores: Tensor) -> Tensor:
-    """How far dropout moved two copies of a batch apart: Σ (KL(p, q) + KL(q, p)) / 2 over spans.
-
-    This is R-Drop (Liang et al., 2021), and not in the paper. To agree with itself, the model
-    cannot rest a label on a few features, such as those that recall one name from training.
-    """
-    log_p, log_q = scores.log_softmax(dim=1).chunk(2)
-    return ((log_p.exp() - log_q.exp()) * (log_p - log_q)).sum() / 2
 
 
 def epoch_order(examples: Sequence[Sentence], config: Config, rng: random.Random) -> list[Sentence]:

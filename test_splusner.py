@@ -389,19 +389,6 @@ def test_eq_7_is_a_plain_loop_and_its_gradient_reaches_the_encoder(untrained):
     torch.testing.assert_close(ours, plain, atol=2e-4, rtol=1e-2)
 
 
-def test_consistency_adds_the_mean_kl_between_two_dropouts(untrained):
-    tagger = replace(untrained, config=replace(untrained.config, method="context", consistency=3))
-    sentences, outputs = [sn.split_sentence(s, tagger.config) for s in SENTENCES[:3]], []
-    tagger.model.train().register_forward_hook(lambda _, __, output: outputs.append(output[0]))
-    loss, log = sn.joint_loss(tagger, tagger.model, sentences, random.Random(0))
-    p, q = (torch.distributions.Categorical(logits=half) for half in outputs[0].chunk(2))
-    y = sn.gold_labels(sentences, batch_of(tagger, sentences).spans, tagger).to(tagger.device)
-    kl = (torch.distributions.kl_divergence(p, q) + torch.distributions.kl_divergence(q, p)) / 2
-    assert log[0].item() == pytest.approx(-(p.log_prob(y) + q.log_prob(y)).sum().item() / 2)
-    assert (loss - log[0]).item() == pytest.approx(3 * kl.sum().item(), rel=1e-2)
-    assert kl.sum() > 1e-3
-
-
 def test_drawing_entities_is_unbiased(untrained):
     def l2(budget, seed):
         config = replace(untrained.config, contrast_entities=budget, contrast_templates=0)
