@@ -51,6 +51,7 @@ import urllib.request
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
@@ -811,11 +812,15 @@ class Tagger:
         if least is not None and not 0 <= least <= 1:
             raise InputError("--threshold must be from 0 to 1")
         self.model.eval()
-        found: list[list[Entity]] = [[] for _ in texts]
-        for group in window_groups(to_subwords(self.tokenizer, texts), self.config, self.device):
+
+        def tag(group: list[Window]) -> list[tuple[int, Entity]]:
             batch = make_batch(self.tokenizer, [w.subwords for w in group], self.config.max_width)
-            for text, span in place_in_texts(self.likely_spans(batch, least, use_context), group):
-                found[text].append(span)
+            return list(place_in_texts(self.likely_spans(batch, least, use_context), group))
+
+        groups = list(window_groups(to_subwords(self.tokenizer, texts), self.config, self.device))
+        found: list[list[Entity]] = [[] for _ in texts]
+        for text, span in chain.from_iterable(map_on_cores(tag, groups, self.device)):
+            found[text].append(span)
         return found
 
     @torch.no_grad()
@@ -914,7 +919,7 @@ def window_groups(
         borders = pairwise([0, *middles, 2 * len(subwords)])
         for (start, stop), border in zip(ranges, borders, strict=False):
             found.append(Window(text, start, subwords[start:stop], range(*border)))
-    budget = 1024 if device.type == "cpu" else 32768  # subwords: fit a CPU's cache, or fill a GPU
+    budget = 512 if device.type == "cpu" else 32768  # subwords: fit a CPU's cache, or fill a GPU
     group: list[Window] = []
     sizes = [2 + sum(map(len, window.subwords)) for window in found]
     for size, window in sorted(zip(sizes, found, strict=True), key=lambda pair: pair[0]):
@@ -958,8 +963,8 @@ def load_encoder(name: str, pretrained: bool = True) -> tuple[Any, Any]:
 # ==================================================================================================
 # 10 A. Going fast
 #
-# Two ideas, which change results only by rounding: compute no padding, and use fewer bits per
-# number. One trick goes further: packed attention has no dropout, so that it can be fused.
+# Three ideas, which change results only by rounding: compute no padding, use fewer bits per number,
+# and keep each core on its own data. One trick goes further: packed attention has no dropout.
 # ==================================================================================================
 
 # The encoders that can read a packed batch, and the number of the first position in each.
@@ -1000,7 +1005,7 @@ def encode_padded(encoder: Any, rows: Sequence[Sequence[int]]) -> Tensor:
 def packed_attention(
     _: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **packing: Any
 ) -> tuple[Tensor, None]:
-    """Attention within each row of a packed batch."""
+    """Attention within each row of a packed batch, without dropout, so that it can be fused."""
     lengths, starts = packing["row_lengths"], packing["row_starts"]
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))  # [T, heads, head size] each
     if q.is_cuda and q.dtype == torch.bfloat16 and q.shape[2] % 8 == 0:
@@ -1053,13 +1058,13 @@ class Int8Linear(nn.Module):
         self.weight = torch.ops.onednn.qlinear_prepack(integers, None), scale, zeros
         self.bias = torch.cat([zeros if x.bias is None else x.bias for x in linears]).float()
 
-    def forward(self, x: Tensor) -> Tensor:
-        scaled = x * self.gain
+    def forward(self, x: Tensor, in_place: bool = False) -> Tensor:
+        scaled = x.mul_(self.gain) if in_place else x * self.gain
         if self.steady:
             return self.product(scaled.clamp_(-127, 127), self.bias)
         scale = largest(scaled) / 127
         y = self.product(scaled.div_(scale), None)
-        return y.mul_(scale).add_(self.bias).to(x.dtype)
+        return torch.addcmul(self.bias, y, scale, out=y).to(x.dtype)
 
     def product(self, scaled: Tensor, bias: Tensor | None) -> Tensor:
         """Round to bytes in which 128 stands for zero, and multiply them by the weights."""
@@ -1090,8 +1095,8 @@ class Int8Layer(nn.Module):
     def forward(self, x: Tensor, *masks: None, **packing: Any) -> Tensor:
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended, _ = packed_attention(self, q, k, v, None, attend=plain_attention, **packing)
-        x = self.norms[0](self.mix(attended.flatten(2)).add_(x))
-        return self.norms[1](self.down(self.up(x)).add_(x))
+        x = self.norms[0](self.mix(attended.flatten(2), in_place=True).add_(x))
+        return self.norms[1](self.down(self.up(x), in_place=True).add_(x))
 
 
 @torch.no_grad()
@@ -1113,6 +1118,20 @@ def convert_to_int8(tagger: Tagger) -> None:
     samples.clear()
     for weight in tagger.model.parameters():  # the last ties to the file, whose pages can now go
         weight.data = weight.data.clone()
+
+
+def map_on_cores(work: Callable[[Any], Any], batches: list[Any], device: torch.device) -> list[Any]:
+    """`map`, with whole batches for each core: cores that split one keep waiting for each other."""
+    cores = torch.get_num_threads()
+    team = math.ceil(cores / 8)  # more than 8 Python threads would queue for the interpreter
+    workers = cores // team
+    if device.type != "cpu" or not 1 < workers <= len(batches) / 3:
+        return list(map(work, batches))
+    try:
+        with ThreadPoolExecutor(workers, initializer=lambda: torch.set_num_threads(team)) as pool:
+            return list(pool.map(work, batches))
+    finally:
+        torch.set_num_threads(cores)  # the workers also set the default for later threads
 
 
 class FastDropout(nn.Dropout):

@@ -481,6 +481,18 @@ def test_int8_keeps_small_features_beside_a_huge_one(steady):
     assert (y - expected).norm() < 0.03 * expected.norm()
 
 
+def test_cores_with_their_own_batches_give_the_same_entities(trained):
+    tagger, texts = Tagger.load(trained["model"], "cpu", "fp32"), TEXTS * 100
+    alone, threads = tagger.predict(texts), set()
+    tagger.model.register_forward_hook(lambda *_: threads.add(threading.current_thread()))
+    torch.set_num_threads(2)
+    try:
+        assert tagger.predict(texts) == alone and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+    assert threading.main_thread() not in threads
+
+
 def test_fast_dropout_drops_its_share_and_keeps_the_mean():
     torch.manual_seed(0)
     dropout, x = sn.FastDropout(0.2), torch.ones(999, 201)
