@@ -1093,6 +1093,7 @@ class Int8Layer(nn.Module):
         self.down = Int8Linear([down], samples[down])
 
     def forward(self, x: Tensor, *masks: None, **packing: Any) -> Tensor:
+        x = x.float()  # the embeddings may be bf16, where scaling in place could overshoot a byte
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended, _ = packed_attention(self, q, k, v, None, attend=plain_attention, **packing)
         x = self.norms[0](self.mix(attended.flatten(2), in_place=True).add_(x))

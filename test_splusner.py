@@ -454,7 +454,7 @@ def test_each_encoder_matches_transformers_and_trains(config, tmp_path, family, 
     tagger, _ = sn.new_tagger(config, SENTENCES)
     rows, plain = batch_of(tagger).rows, transformers.AutoModel.from_pretrained(encoder).to(device)
     expected = torch.cat([plain(torch.tensor([row], device=device))[0][0] for row in rows])
-    int8 = [("int8", 0.04)] if device == "cpu" and ON_X86 else []
+    int8 = [("int8", 0.02)] if device == "cpu" and ON_X86 else []
     for precision, error in [("fp32", 1e-5), ("bf16", 0.02), *int8]:
         sn.set_precision(tagger, precision)
         tagger.model.eval()
