@@ -1258,14 +1258,14 @@ class Run:
         if state:
             config = replace(Config(**state["settings"]), out=config.resume)
         self.corpus = training_corpus(config)
-        self.fingerprint = fingerprint(self.corpus, config)
-        if state and state["fingerprint"] != self.fingerprint:
-            files = config.data + f" or {config.templates}" * bool(config.templates)
-            raise InputError(f"{files} has changed since this run began: start a new run")
         if self.writer and not state:
             make_empty_folder(config.out)
         self.history: list[dict[str, float]] = state.get("history", [])
         self.tagger, self.examples = new_tagger(config, self.corpus["train"])
+        self.fingerprint = fingerprint(self.corpus, self.tagger)
+        if state and state["fingerprint"] != self.fingerprint:
+            files = config.data + f" or {config.templates}" * bool(config.templates)
+            raise InputError(f"{files} has changed since this run began: start a new run")
         self.set_up(state.get("optimizer"))
         if self.writer:
             self.folder = Path(config.out) if state else claim_folder(config)
@@ -1401,9 +1401,9 @@ def require_finite(losses: Tensor) -> None:
         raise InputError("the loss is not finite, so training stopped; try a lower --lr")
 
 
-def fingerprint(corpus: dict[str, list[Sentence]], config: Config) -> str:
+def fingerprint(corpus: dict[str, list[Sentence]], tagger: Tagger) -> str:
     """A digest of the files that a run reads, which must be the same when it is resumed."""
-    templates = repr(read_templates(config)) if config.templates else ""
+    templates = repr(tagger.templates) if tagger.config.templates else ""
     return hashlib.sha256((repr(corpus) + templates).encode()).hexdigest()
 
 
