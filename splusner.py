@@ -5,8 +5,9 @@ only the sentence to go on. Such a name is *out of entity* (OOE), and taggers of
 
 The paper's answer (Jiang, Luo, Hu, Ding and Yang, "Mitigating Out-of-Entity Errors in Named Entity
 Recognition: A Sentence-Level Strategy"; "Eq." and "§" refer to it). Classify every short run of
-words, and show the classifier a vector c of the whole sentence. In training, pull c towards
-"Milan is a location entity." and away from "Milan is a person entity."
+words, a *span*, as the earlier SpanNER does, but show the classifier a vector c of the whole
+sentence too. In training, fill in *templates*, and let a *contrastive* loss pull c towards "Milan
+is a location entity." and push it away from "Milan is a person entity."
 
 Our answer, which helps more: disguise names in training, so that looking them up does not pay.
 
@@ -23,8 +24,8 @@ Our answer, which helps more: disguise names in training, so that looking them u
     7. Disguising names
     8. Training
 
-Shapes in comments: a batch has B sentences, T subwords and S spans in all. E counts entities,
-K templates and Y labels. d is the size of the encoder's vectors, and d' of a span length's.
+Shapes in comments: a batch has B sentences, T subwords and S spans in all. E, K and Y count the
+entities, templates and labels in play. d is the size of the encoder's vectors, d' of a length's.
 """
 
 from __future__ import annotations
@@ -62,7 +63,7 @@ from typing import Any, NamedTuple
 
 import regex
 import torch
-import torch.nn.functional as F
+import torch.nn.functional as fn  # not the usual F, which is the paper's name for its classifier
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
@@ -77,8 +78,9 @@ from tqdm import tqdm
 # ==================================================================================================
 # 1. Settings
 #
-# Each is also a flag of `train`. Where a setting has a `paper` value, the default is ours and
-# `--preset paper` takes the other. The paper gives no hidden size, batch size or epoch count.
+# Skim these, and come back as you meet them. Each is also a flag of `train`. Where a setting has a
+# `paper` value, the default is ours, and `--preset paper` takes the other. The paper itself gives
+# no hidden size, batch size or number of epochs.
 # ==================================================================================================
 
 
@@ -96,7 +98,7 @@ class Settings:
     )
     method: str = setting(
         "splusner",
-        "spanner: spans alone; context: with the sentence vector; splusner: with templates too",
+        "spanner: SpanNER, spans alone; context: with the sentence vector; splusner: templates too",
         choices=("splusner", "context", "spanner"),
     )
     max_width: int = setting(0, "words in a span; 0 fits it to the data", low=0, high=64, paper=4)
@@ -104,9 +106,10 @@ class Settings:
     hidden_size: int = setting(256, "the size of the classifier's hidden layer", low=1)
     dropout: float = setting(0.2, "dropout in the classifier", low=0, high=0.9)
     threshold: float | None = setting(
-        0.3, "the least score kept; unset, the best label wins", low=0, high=1, paper=None
+        0.3, "the least probability kept; unset, the best label wins", low=0, high=1, paper=None
     )
 
+    # The contrastive loss of section 5, which draws a few of the paper's many statements each step.
     contrast_weight: float = setting(0.1, "lambda, the weight of the contrastive loss", low=0)
     temperature: float = setting(0.05, "tau, which divides the cosines", low=1e-4, paper=1.0)
     contrast_entities: int = setting(1, "entities drawn in a step; 0 takes all", low=0, paper=0)
@@ -147,7 +150,7 @@ class Entity(NamedTuple):
     first: int
     last: int  # inclusive, as in the paper
     label: str
-    score: float = 1.0
+    score: float = 1.0  # a prediction's probability
 
 
 @dataclass
@@ -216,7 +219,7 @@ def labels_of(sentences: Iterable[Sentence]) -> list[str]:
 
 @cache
 def candidate_spans(n_words: int, max_width: int) -> Tensor:
-    """Every run of up to `max_width` words, from word b to word e: the set S of §3.1.2.
+    """Every run of up to `max_width` words, from word b to word e (§3.1.2).
 
     >>> candidate_spans(3, max_width=2).tolist()  # Milan is wonderful
     [[0, 0], [0, 1], [1, 1], [1, 2], [2, 2]]
@@ -260,6 +263,7 @@ class Reader:
         return candidate_spans(len(words), self.settings.max_width)
 
     def batch(self, sentences: Sequence[Sequence[str]]) -> Batch:
+        """In the row "[CLS] Vor len z is [SEP]", the words start at [1, 4] and end at [3, 4]."""
         rows = [self.row(words) for words in sentences]
         spans, row_start = [], 0
         for i, words in enumerate(sentences):
@@ -269,7 +273,7 @@ class Reader:
             b, e = self.spans(words).unbind(dim=1)
             spans.append(torch.stack([torch.full_like(b, i), b, e, first[b], last[e]]))
             row_start += len(rows[i])
-        return Batch(rows, *torch.cat(spans, dim=1))
+        return Batch(rows, *torch.cat(spans, dim=1))  # [5, S]: a line for each of its tensors
 
     def gold_labels(self, sentences: Sequence[Sentence], batch: Batch) -> Tensor:
         """Each span's true label y, [S]. In "Milan is wonderful", all but (0, 0) are no entity."""
@@ -286,7 +290,7 @@ class Reader:
 #
 # A span is described by the vectors of its two ends and by its length: that is SpanNER (§3.1).
 # The ends of an unseen name say little, so S+NER adds the mean vector of the sentence (§3.2.1).
-# A small network, F, turns this description into one score for each label.
+# A small network, F, turns this description into a logit for each label.
 # ==================================================================================================
 
 
@@ -298,11 +302,11 @@ class SpanModel(nn.Module):
         d = encoder.config.hidden_size
         self.z_sizes = [d, d, settings.length_size, d if self.has_context else 0]
         self.length = nn.Embedding(settings.max_width, settings.length_size)
-        # F has two layers. With one, c could only shift all of a sentence's spans by one amount.
+        # F has two layers. With one, c would add the same logits to every span of a sentence.
         self.hidden = nn.Linear(sum(self.z_sizes), settings.hidden_size)
         self.dropout = nn.Dropout(settings.dropout)
         self.output = nn.Linear(settings.hidden_size, len(reader.labels))
-        self.output.bias.data[0] = 5.0  # nearly every span is no entity: start out knowing that
+        self.output.bias.data[0] = 5.0  # about 99% of spans are no entity: start out knowing that
 
     def subword_vectors(self, rows: Sequence[list[int]]) -> Tensor:
         """The encoder's output for each subword of each row, laid end to end: [T, d]."""
@@ -318,13 +322,14 @@ class SpanModel(nn.Module):
         return h, c
 
     def classify(self, h: Tensor, c: Tensor, batch: Batch) -> Tensor:
-        """F(z): each span's score for each label, [S, Y]."""
-        z_b = torch.cat([h[batch.b_subword], h[batch.e_subword]], dim=1)  # Eq. 2: z_b = [h_b; h_e]
-        z_l = self.length.weight[batch.e - batch.b]  # a learnt vector for each length, [S, d']
-        z = torch.cat([z_b, z_l], dim=1)  # Eq. 3: z = [z_b; z_l]
+        """F(z): each span's logit for each label, [S, Y]."""
+        h_b, h_e = h[batch.b_subword], h[batch.e_subword]  # [S, d] each
+        z_boundary = torch.cat([h_b, h_e], dim=1)  # Eq. 2: z_b = [h_b; h_e]
+        z_length = self.length.weight[batch.e - batch.b]  # [S, d'] a learnt vector for each length
+        z = torch.cat([z_boundary, z_length], dim=1)  # Eq. 3: z = [z_b; z_l]
         if self.has_context:
             z = torch.cat([z, c[batch.sentence]], dim=1)  # Eq. 6: z = [z_b; z_l; c]
-        return self.output(self.dropout(F.gelu(self.hidden(z))))
+        return self.output(self.dropout(fn.gelu(self.hidden(z))))
 
 
 # ==================================================================================================
@@ -333,7 +338,8 @@ class SpanModel(nn.Module):
 # The first loss, L1, teaches F each span's label. The second, L2, shapes c, which helps only if it
 # says what kind of thing the sentence is about. We write a gold entity into short statements, one
 # true and some false, and encode them like any sentence. c must be nearest to the true one
-# (§3.2.2). Knowing which is true takes the gold label, so prediction uses no template.
+# (§3.2.2). Knowing which is true takes the gold label, so prediction uses no template. A
+# sentence with two types of entity pulls its one c both ways, and c settles on a mixture.
 # ==================================================================================================
 
 Template = tuple[str, str]  # one wording for an entity type, and one for "no entity"
@@ -353,6 +359,7 @@ TEMPLATES: list[Template] = [
     ("This mentions the [TYPE] [SPAN].", "This mentions the ordinary words [SPAN]."),
 ]
 TYPE_NAMES = {"PER": "person", "LOC": "location", "ORG": "organization", "MISC": "miscellaneous"}
+TYPE_NAMES[NO_ENTITY] = "none"  # for a user's templates, which may have [TYPE] in both wordings
 
 
 def parse_type_names(text: str) -> dict[str, str]:
@@ -366,10 +373,10 @@ def fill(template: Template, mention: Sequence[str], label: str, settings: Setti
     >>> [" ".join(fill(TEMPLATES[0], ["Milan"], y, Settings())) for y in ("LOC", "ORG", "O")]
     ['Milan is a location entity.', 'Milan is an organization entity.', 'Milan is not an entity.']
     """
-    names = TYPE_NAMES | {NO_ENTITY: "none"} | parse_type_names(settings.type_names)
+    names = TYPE_NAMES | parse_type_names(settings.type_names)
     name = names.get(label) or names.get(label.upper()) or re.sub("[-_]", " ", label).lower()
     wording = template[1] if label == NO_ENTITY else template[0]
-    if name.startswith(tuple("aeio")):
+    if name.startswith(tuple("aeio")):  # but "a university"
         wording = wording.replace(" a [TYPE]", " an [TYPE]")
     before, after = (part.replace("[TYPE]", name).split() for part in wording.split("[SPAN]"))
     return [*before, *mention, *after]
@@ -393,17 +400,17 @@ def statements(
 
 
 def similarities(anchors: Tensor, statement_vectors: Tensor, n_templates: int) -> Tensor:
-    """The cosine of each entity's anchor, [E, d], to its statements for each label: [E, Y]."""
+    """The cosine of each entity's anchor (its sentence's c) to each label's statements: [E, Y]."""
     n_entities, d = anchors.shape
     by_template = statement_vectors.view(n_entities, -1, n_templates, d)  # [E, Y, K, d]
     pooled = by_template.mean(dim=2)  # [E, Y, d] the mean keeps the meaning and loses the wording
-    return F.cosine_similarity(anchors[:, None], pooled, dim=2)
+    return fn.cosine_similarity(anchors[:, None], pooled, dim=2)
 
 
 def info_nce(similarity: Tensor, temperature: float) -> Tensor:
-    """Eq. 7 for each entity: -log( exp(sim(c, T+) / τ) / Σ exp(sim(c, T) / τ) ).
+    """Eq. 7 for each entity: -log( exp(sim(c, t+) / τ) / Σ exp(sim(c, t) / τ) ).
 
-    T+ is the true label's pooled statements, in column 0, and the sum takes in the false labels'
+    t+ is the true label's pooled statements, in column 0, and the sum takes in the false labels'
     too. A model that cannot tell four labels apart gets ln 4:
 
     >>> info_nce(torch.zeros(1, 4), temperature=1.0)
@@ -417,8 +424,8 @@ def losses(
 ) -> tuple[Tensor, Tensor]:
     """L1, summed over the sentences' spans, and L2, summed over their entities.
 
-    The paper takes every entity, template and label at each step, which is 14 times the work on
-    WNUT-2017. We draw a few of each, and let the drawn entities' mean stand for every entity.
+    The paper takes every entity, template and label at each step, which is many times the work of
+    the sentences themselves. We draw a few of each, and let the drawn entities stand for them all.
     """
     reader, settings = model.reader, model.reader.settings
     batch = reader.batch([sentence.words for sentence in sentences])
@@ -434,8 +441,8 @@ def losses(
 
     h, row_vectors = model.encode(batch.rows + statement_rows)  # one pass encodes both
     c, statement_vectors = row_vectors.split([len(sentences), len(statement_rows)])
-    scores = model.classify(h, c, batch)
-    l1 = F.cross_entropy(scores, y.to(scores.device), reduction="sum")  # Eq. 4: L1 = Σ CE(F(z), y)
+    logits = model.classify(h, c, batch)
+    l1 = fn.cross_entropy(logits, y.to(h.device), reduction="sum")  # Eq. 4: L1 = Σ CE(F(z), y)
     if not drawn:
         return l1, torch.zeros_like(l1)
     anchors = c[batch.sentence[drawn]]  # [E, d] the c of each drawn entity's sentence
@@ -470,8 +477,8 @@ def likely_spans(
     kept = scores >= (probabilities[:, 0] if threshold is None else threshold)
     labels = [model.reader.labels[1 + best] for best in best_types[kept].tolist()]
     found: list[list[Entity]] = [[] for _ in sentences]
-    for (i, b, e), *verdict in zip(batch.places(kept), labels, scores[kept].tolist(), strict=True):
-        found[i].append(Entity(b, e, *verdict))
+    for (i, b, e), label, p in zip(batch.places(kept), labels, scores[kept].tolist(), strict=True):
+        found[i].append(Entity(b, e, label, p))
     return found
 
 
@@ -528,7 +535,8 @@ def ooe_rate(sentences: Iterable[Sentence], training: Iterable[Sentence]) -> flo
 #
 # A second answer to the paper's question. If "Milan" is a location fifty times, the cheapest way to
 # lower the loss is to remember it, and the model never learns to read "... is wonderful". So each
-# epoch we take that way out from it: "Milan" may turn up as "Mlian", "Vorlenz" or "milan".
+# epoch we take that way out from it: "Milan" may turn up as "Mlian", "Parlin" or "milan".
+# New letters come from a *stock*, the words in names of the same type, which suits any script.
 # ==================================================================================================
 
 
@@ -557,8 +565,9 @@ def disguise(
 ) -> list[Sentence]:
     """Copies in which a share of the names have one word changed, and some sentences are lowered.
 
-    New letters come from a stock of the same type's words, so this suits any script. The rarer a
-    word, the likelier it is the one changed: "Vorlenz" rather than "Bank" or "of".
+    The rarer a word, the likelier it is the one changed: "Vorlenz" rather than "Bank" or "of".
+    Only a name that recurs is worth memorising, so `spare_rare` leaves a name that occurs n times
+    alone with probability 1/n: always, if it occurs once.
     """
     word_counts = Counter(word for s in sentences for word in s.words)
     name_counts = Counter((s.mention(e), e.label) for s in sentences for e in s.entities)
@@ -571,7 +580,6 @@ def disguise(
     for sentence in sentences:
         words = list(sentence.words)
         for entity in sentence.entities:
-            # Only a name that recurs can be memorised: one seen n times is spared once in n.
             n = name_counts[sentence.mention(entity), entity.label]
             spared = spare_rare and rng.random() < 1 / n
             places = [i for i in range(entity.first, entity.last + 1) if words[i] in lettered]
@@ -610,7 +618,7 @@ def steps_per_epoch(sentences: Sequence[Sentence], settings: Settings) -> int:
 
 
 def fitted_width(sentences: Iterable[Sentence]) -> int:
-    """Wide enough for 99.5% of the entities and for "Bank of New York Mellon", but at most 32."""
+    """Wide enough for 99.5% of the entities. A small corpus may lack long names, so at least 6."""
     widths = sorted(e.last - e.first + 1 for s in sentences for e in s.entities)
     return min(max(widths[int(0.995 * len(widths))], 6), 32)
 
@@ -623,7 +631,7 @@ def fitted_epochs(steps: int) -> int:
 def make_optimizer(model: SpanModel, steps: int) -> tuple[torch.optim.AdamW, LambdaLR]:
     """AdamW, gentle with the pretrained encoder and bolder with new layers, and its schedule."""
     settings, encoder = model.reader.settings, model.encoder
-    # Frozen embeddings keep the subwords that training meets in line with those that it does not.
+    # Training would move only the embeddings that it meets, and unseen names use the others.
     encoder.get_input_embeddings().requires_grad_(not settings.freeze_embeddings)
     fitted_lr = 2e-5 if encoder.config.hidden_size >= 1024 else 5e-5  # large ones diverge sooner
     new = [w for layer in (model.length, model.hidden, model.output) for w in layer.parameters()]
@@ -631,7 +639,7 @@ def make_optimizer(model: SpanModel, steps: int) -> tuple[torch.optim.AdamW, Lam
         {"params": encoder.parameters(), "lr": fitted_lr if settings.lr is None else settings.lr},
         {"params": new, "lr": settings.classifier_lr},
     ]
-    optimizer = torch.optim.AdamW(groups, fused=True)
+    optimizer = torch.optim.AdamW(groups, fused=True)  # fused: the same update, in one pass
 
     def share_of_peak(step: int) -> float:
         """The rates climb for the first tenth of the steps, and then fall to zero."""
@@ -671,7 +679,10 @@ def train_epoch(
 
 
 def train_and_score(train_file: str, test_file: str, settings: Settings) -> dict[str, Any]:
-    """All of S+NER. Try it on "data/sample/train.conll", "data/sample/test.conll", Settings()."""
+    """Part I from end to end: on a CPU, with sentences that fit the encoder, and saving nothing.
+
+    Try it on "data/sample/train.conll", "data/sample/test.conll" and `Settings()`.
+    """
     from transformers import AutoModel, AutoTokenizer
 
     training, test = read_conll(train_file), read_conll(test_file)
@@ -1167,10 +1178,10 @@ class PackedLayer(nn.Module):
 
     def forward(self, x: Tensor, grid: Tensor, real: Tensor, cells: Tensor) -> Tensor:
         """`grid` pads the T subwords out to [B, longest]; `real` and `cells` say where they lie."""
-        padded = F.embedding(grid, self.qkv(x)).unflatten(2, (3, self.heads, -1))
+        padded = fn.embedding(grid, self.qkv(x)).unflatten(2, (3, self.heads, -1))
         q, k, v = padded.permute(2, 0, 3, 1, 4)  # [B, heads, longest, head size] each
-        attended = F.scaled_dot_product_attention(q, k, v, attn_mask=real[:, None, None])
-        attended = F.embedding(cells, attended.transpose(1, 2).reshape(grid.numel(), -1))
+        attended = fn.scaled_dot_product_attention(q, k, v, attn_mask=real[:, None, None])
+        attended = fn.embedding(cells, attended.transpose(1, 2).reshape(grid.numel(), -1))
         x = self.norm_1(x + self.dropout(self.mix(attended)))
         return self.norm_2(x + self.dropout(self.down(self.up(x))))
 
@@ -1219,7 +1230,7 @@ class FastSpanModel(SpanModel):
     def classify(self, h: Tensor, c: Tensor, batch: Batch) -> Tensor:
         """F's first layer is linear, so W z = W_b h_b + W_e h_e + W_l z_l + W_c c.
 
-        Each term is computed once, not once a span. `F.embedding(i, x)` is `x[i]` with a gradient
+        Each term is computed once, not once a span. `fn.embedding(i, x)` is `x[i]` with a gradient
         that is summed in one order, so that one seed gives one result.
         """
         length = (batch.e - batch.b).clamp(max=len(self.length.weight) - 1)  # marks may exceed it
@@ -1227,8 +1238,8 @@ class FastSpanModel(SpanModel):
         terms += [(c, batch.sentence)] if self.has_context else []
         hidden: Tensor = self.hidden.bias
         for (x, index), w in zip(terms, self.hidden.weight.split(self.z_sizes, 1), strict=False):
-            hidden = hidden + F.embedding(index.to(h.device), F.linear(x, w))
-        return self.output(self.dropout(F.gelu(hidden)))
+            hidden = hidden + fn.embedding(index.to(h.device), fn.linear(x, w))
+        return self.output(self.dropout(fn.gelu(hidden)))
 
     def to_bf16(self) -> None:
         """The classifier is small, and stays in fp32. So do buffers, for rotary angles."""
@@ -1607,7 +1618,9 @@ def word_column(columns: Columns, tag: int, header: Sequence[str]) -> int:
 
 def sentence_starts(column: Sequence[str]) -> list[int]:
     """The rows at which a sentence number changes, or a word number starts again."""
-    ids = list(accumulate(column, lambda above, cell: cell or above))  # a blank repeats the last
+    ids = list(column)
+    for i in range(1, len(ids)):
+        ids[i] = ids[i] or ids[i - 1]  # a spreadsheet may give a number only once
     changes = [i for i in range(1, len(ids)) if ids[i] != ids[i - 1]]
     counts_words = len(changes) > 0.7 * (len(ids) - 1)
     return [i for i, cell in enumerate(ids) if cell == ids[0]] if counts_words else changes
@@ -2708,7 +2721,7 @@ ARGUMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "--seed": ("the seed of the search", {"type": int, "default": 1}),
     "--train": ("the parser's training data, as CoNLL-U", {"type": Path, "required": True}),
     "--parser": ("a command that reads and writes CoNLL-U", {"required": True}),
-    "--strategy": ("how a stand-in is chosen", {"choices": STRATEGIES, "default": "frequency"}),
+    "--strategy": ("how a stand-in is chosen", {"choices": STRATEGIES, "default": "retrieval"}),
     "--types": ("the types to swap; unset, all", {"nargs": "+"}),
 }
 DATA, MODEL = "--data --encoding --columns --tag-names", "--model --device --precision"

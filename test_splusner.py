@@ -684,8 +684,8 @@ def deberta_v3(tmp_path):
     markers = dict(pad_piece="[PAD]", bos_piece="[CLS]", eos_piece="[SEP]", unk_piece="[UNK]")
     with (tmp_path / "spm.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter([*TEXTS, "the IL-2 of 我住在上海"]), model_writer=file, minloglevel=2,
-            vocab_size=60, hard_vocab_limit=False, pad_id=3, **markers,
+            sentence_iterator=iter([*TEXTS, "the IL-2 of 我住在上海"]), model_writer=file,
+            vocab_size=60, hard_vocab_limit=False, pad_id=3, minloglevel=2, **markers,
         )  # fmt: skip
     layout = transformers.DebertaV2Config(vocab_size=99, **FAMILIES["deberta-v2"])
     transformers.AutoModel.from_config(layout).save_pretrained(tmp_path)
@@ -1519,7 +1519,7 @@ def test_windows_gets_the_parsers_command_as_it_was_typed(monkeypatch):
 @pytest.mark.parametrize("spelling", ["name=", "SpaceAfter=No|ner="])
 def test_other_spellings_of_entity_tags(rephrase, spelling):
     Path("in").write_text(UNSEEN.replace("NE=", spelling), encoding="utf-8")
-    assert shown(rephrase().out)[0] == "Rome:rome:PROPN"
+    assert shown(rephrase().out)[0] == "Bern:bern:PROPN"
 
 
 def test_names_can_come_from_a_model(rephrase, trained):
@@ -1532,7 +1532,7 @@ def test_names_can_come_from_a_model(rephrase, trained):
     "parser, message",
     [
         (PARSER + "sys.exit(3)", "exit status was 3"),
-        (PARSER.replace("decode()", "decode().replace('Rome', 'Roma')"), "other tokens"),
+        (PARSER.replace("decode()", "decode().replace('Bern', 'Berne')"), "other tokens"),
         (PARSER.replace("splitlines()", "splitlines()[:6]"), "other tokens in sentence 2"),
         ("print(open(0).read())", "without a head"),
     ],

@@ -1,0 +1,107 @@
+"""Measure rephrasing with UDPipe as the parser, on gold and on predicted part-of-speech tags.
+
+    pip install ufal.udpipe
+    python .ci/rephrasing.py FOLDER --splits dev test
+
+FOLDER holds CoNLL-U splits with names in MISC. The first run trains UDPipe on the train split, and
+keeps it there as `udpipe.model`. With `--parse`, this script is a parser for `rephrase --parser`.
+"""
+
+import argparse
+import random
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from ufal import udpipe
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import splusner as sn  # noqa: E402
+
+DRAWS = 2000
+
+
+def train_udpipe(treebank: Path, model: Path) -> None:
+    reader, trees = udpipe.InputFormat.newConlluInputFormat(), udpipe.Sentences()
+    reader.setText(treebank.read_text(encoding="utf-8"))
+    while reader.nextSentence(tree := udpipe.Sentence()):
+        trees.append(tree)
+    options = "none", "iterations=3;use_lemma=0;provide_lemma=0", "iterations=3"  # no tokenizer
+    error = udpipe.ProcessingError()
+    trained = udpipe.Trainer.train("morphodita_parsito", trees, udpipe.Sentences(), *options, error)
+    if error.occurred():
+        sys.exit(error.message)
+    model.write_bytes(trained)
+
+
+def parse(path: Path) -> None:
+    """Parse standard input, and tag it first unless it has tags."""
+    text, model = sys.stdin.buffer.read().decode(), udpipe.Model.load(str(path))
+    tagged = sn.parse_conllu(text.split("\n"), "the input")[0].rows[0][sn.UPOS] != "_"
+    tagger = udpipe.Pipeline.NONE if tagged else udpipe.Pipeline.DEFAULT
+    pipeline = udpipe.Pipeline(model, "conllu", tagger, udpipe.Pipeline.DEFAULT, "conllu")
+    sys.stdout.buffer.write(pipeline.process(text).encode())
+
+
+def read(folder: Path, split: str) -> list[sn.Tree]:
+    path = sn.find_split(folder, split) or sys.exit(f"{folder} has no {split} file")
+    return [tree for tree in sn.parse_conllu(sn.read_lines(path, "utf-8"), path) if tree.rows]
+
+
+def untagged(tree: sn.Tree) -> sn.Tree:
+    return replace(tree, rows=[[*row[: sn.LEMMA], *"____", *row[sn.HEAD :]] for row in tree.rows])
+
+
+def las(sentences: list[list[bool]]) -> float:
+    return 100 * sum(map(sum, sentences)) / max(sum(map(len, sentences)), 1)
+
+
+def change(ours: list[list[bool]], baseline: list[list[bool]]) -> str:
+    """The gain in LAS, with a 95% interval from a paired bootstrap over sentences."""
+    rng, gains = random.Random(0), []
+    for _ in range(DRAWS):
+        drawn = rng.choices(range(len(ours)), k=len(ours))
+        gains.append(las([ours[i] for i in drawn]) - las([baseline[i] for i in drawn]))
+    gains.sort()
+    low, high = gains[DRAWS // 40], gains[-1 - DRAWS // 40]
+    return f"{las(ours) - las(baseline):+.1f} ({low:+.1f} to {high:+.1f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--splits", nargs="+", default=["test"], choices=["dev", "test"])
+    parser.add_argument("--parse", action="store_true", help="parse standard input, and stop")
+    args = parser.parse_args()
+    model = args.folder / "udpipe.model"
+    if args.parse:
+        return parse(model)
+    training = read(args.folder, "train")
+    if not model.exists():
+        train_udpipe(sn.find_split(args.folder, "train"), model)
+    command = shlex.join([sys.executable, __file__, str(args.folder), "--parse"])
+    gold = [tree for split in args.splits for tree in read(args.folder, split)]
+
+    print(
+        "| Tags | Strategy | LAS, unseen names | Change | LAS, all words |\n|---|---|---|---|---|"
+    )
+    for tags, trees in ("gold", gold), ("predicted", list(map(untagged, gold))):
+        baseline: list[list[bool]] = []
+        for strategy in sn.STRATEGIES:  # "none" comes first
+            treebank = sn.Treebank(training, strategy)
+            parsed = sn.parse_rephrased(trees, treebank, command, None)
+            marks = [
+                list(sn.attachments(*pair, treebank)) for pair in zip(gold, parsed, strict=True)
+            ]
+            names = [[right for group, right, _ in m if group != "all words"] for m in marks]
+            words = [[right for group, right, _ in m if group == "all words"] for m in marks]
+            gain, baseline = change(names, baseline) if baseline else "", baseline or names
+            print(f"| {tags} | `{strategy}` | {las(names):.1f} | {gain} | {las(words):.2f} |")
+    print(f"\n{sum(map(len, names))} words of unseen names, among {sum(map(len, words))}")
+
+
+if __name__ == "__main__":
+    main()
