@@ -1609,8 +1609,8 @@ def tag_column(columns: Columns) -> int:
 
 def word_column(columns: Columns, tag: int, header: Sequence[str]) -> int:
     """The one headed so, or the first that is no ID. Lemmas and parts of speech would vary less."""
-    others = [i for i in range(len(columns)) if i != tag]
-    wordy = [i for i in others if not is_id(columns[i])] or others[-1:]
+    if not (wordy := [i for i, column in enumerate(columns) if i != tag and not is_id(column)]):
+        raise InputError("no column holds words; if they are all numbers, give --columns WORD,TAG")
     named = [i for i in wordy if i < len(header) and WORD_HEADING.fullmatch(header[i])]
     richer = [i for i in wordy if len(set(columns[i])) > len(set(columns[wordy[0]]))]
     return the_column(named or [wordy[0], *richer], columns, "words")
@@ -1672,7 +1672,6 @@ def tagged_records(sentences: Sequence[Tagged], config: Config) -> Iterator[Reco
         for line, tag in zip(lines, tags, strict=True):
             first_use.setdefault(names.get(tag, tag), line)
     prefixed = any(parse_tag(tag)[0] not in ("", "O") for tag in first_use)
-    spellings = {"o": NO_ENTITY}
     for tag, line in first_use.items():
         prefix, label = parse_tag(tag)
         if tag == "0" and not all(map(str.isdecimal, first_use)):
@@ -1681,8 +1680,6 @@ def tagged_records(sentences: Sequence[Tagged], config: Config) -> Iterator[Reco
             raise BadLine(line, f"the tags are numbers, and {tag} needs a name from --tag-names")
         if not label or (prefixed and not prefix) or re.fullmatch(r".+-[BI]", tag):
             raise BadLine(line, f"cannot read {tag!r} as a tag like B-PER, or a heading like tag")
-        if (other := spellings.setdefault(label.lower(), label)) != label:
-            raise BadLine(line, f"the type {label!r} is ambiguous beside {other!r}")
     for lines, words, tags in sentences:
         yield Record(list(words), tags_to_entities(names.get(tag, tag) for tag in tags), lines)
 
@@ -1756,6 +1753,15 @@ def read_json_lines(lines: Sequence[str], config: Config) -> list[Record]:
     return sorted([*tagged_records(tagged, config), *records], key=lambda record: record.lines[0])
 
 
+def check_types(records: Sequence[Record]) -> None:
+    """Refuse two spellings of what may be one type, such as PER and per."""
+    spellings = {"o": NO_ENTITY}
+    for label, line in {e.label: r.lines[e.first] for r in records for e in r.entities}.items():
+        plain = unicodedata.normalize("NFKC", label).lower().strip(".,;\u200b ")
+        if (other := spellings.setdefault(plain, label)) != label:
+            raise BadLine(line, f"the type {label!r} is ambiguous beside {other!r}")
+
+
 def read_sentences(path: Path, config: Config) -> list[Record]:
     lines = list(read_lines(path, config.encoding))
     try:
@@ -1763,6 +1769,7 @@ def read_sentences(path: Path, config: Config) -> list[Record]:
             records = read_json_lines(lines, config)
         else:
             records = list(tagged_records(list(read_table(lines, config)), config))
+        check_types(records)
     except BadLine as error:
         raise InputError("{}, line {}: {}".format(path, *error.args)) from None
     except (InputError, csv.Error) as error:

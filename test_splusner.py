@@ -215,7 +215,7 @@ def json_lines(*items):
         ("#Tromsø\tB-LOC\n#\tO\n\n# O", [(["#Tromsø", "#"], [(0, 0, "LOC")]), (["#"], [])]),
         ("to\tO\nCape Town\tB-LOC", [(["to", "Cape Town"], [(1, 1, "LOC")])]),
         ("\u200b\tO\n\tO\n O\n\xa0 O\n\u2028 O", [(["\u200b", "", "", "\xa0", "\u2028"], [])]),
-        ("1 B-NUM\n2 O", [(["1", "2"], [(0, 0, "NUM")])]),
+        ("1 B-NUM\nor O", [(["1", "or"], [(0, 0, "NUM")])]),
         ("1\t1\tTromsø\tB-LOC\n1\t2\tis\tO\n\n2\t1\tAda\tB-PER\n2\t2\tQuill\tI-PER", TWO),
         (
             "1 Tromsø B-LOC\n2 is O\n1 Ada B-PER\n2 Quill I-PER",
@@ -291,6 +291,8 @@ def test_files_as_people_save_them(tmp_path, content, expected):
         ("Ada B-\nis O", "line 1: cannot read"),
         ("Ada PER-B\nis O", "line 1: cannot read"),
         ("Ada B-PER\nBo B-per", "line 2: .*ambiguous"),
+        (json_lines({"text": "a b", "label": [[0, 1, "é"], [2, 3, "E\u0301."]]}), "ambiguous"),
+        ("1,B-PER\n1,O", "no column holds words"),
         ("Ada NNP\nis VBZ", "no column of tags.*CSV.*JSON Lines"),
         ("<doc>\n<w>Ada</w>\n</doc>", "no column of tags.*CSV.*JSON Lines"),
         ('[\n {"text": "a", "label": []}\n]', "line 1: this JSON is not one whole object"),
