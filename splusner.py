@@ -49,6 +49,7 @@ import tempfile
 import time
 import unicodedata
 import urllib.request
+import warnings
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -1077,9 +1078,8 @@ class TextReader(Reader):
 PACKABLE = ("bert", "distilbert", "roberta", "xlm-roberta")  # encoders with the original layer
 
 
-def cpu_has(*features: str) -> bool:
-    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(capabilities.get(feature) for feature in features)
+def cpu_has(feature: str) -> bool:
+    return bool(getattr(torch.cpu, "get_capabilities", dict)().get(feature))
 
 
 def choose_device(name: str) -> torch.device:
@@ -1097,6 +1097,28 @@ def fastest_float(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
     return "bf16" if device.type == "cpu" and cpu_has("avx512_bf16") else "fp32"
+
+
+def int8_product(weight: Tensor, scale: Tensor, bias: Tensor | None, gelu: bool) -> Any:
+    """A function that rounds its input to bytes, and multiplies them by a matrix of integers.
+
+    torch has two libraries for that. oneDNN is the faster on many rows, and FBGEMM on one sentence.
+    """
+    zeros, onednn, fbgemm = torch.zeros_like(scale).long(), torch.ops.onednn, torch.ops.quantized
+    for_many, for_few = (onednn.qlinear_prepack(weight, None), scale, zeros, bias), None
+    with suppress(AttributeError, RuntimeError), warnings.catch_warnings(action="ignore"):
+        deprecated = torch._make_per_channel_quantized_tensor(weight, scale.double(), zeros, 0)
+        for_few = fbgemm.linear_prepack(deprecated, bias)
+
+    def multiply(x: Tensor) -> Tensor:
+        if for_few is not None and x.numel() < 100 * x.shape[-1]:
+            y = fbgemm.linear_with_input_q_dq_qweight_dq_output_fp32(x, 1.0, 128, for_few)
+            return fn.gelu(y) if gelu else y
+        x = x.round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)  # 128 stands for zero
+        result: Any = 1.0, 0, torch.float32, "gelu" if gelu else "none", [], "none"
+        return onednn.qlinear_pointwise(x, 1.0, 128, *for_many, *result)
+
+    return multiply
 
 
 class Int8Linear(nn.Module):
@@ -1121,39 +1143,33 @@ class Int8Linear(nn.Module):
         weight = torch.cat([linear.weight for linear in linears]).float().div_(self.gain)
         scale = weight.abs().amax(dim=1).clamp(min=1e-6) / (2 ** (bits - 1) - 1)
         integers = weight.div_(scale[:, None]).round_().to(torch.int8)
-        zeros = torch.zeros(len(scale), dtype=torch.long)
-        self.weight = torch.ops.onednn.qlinear_prepack(integers, None), scale, zeros
-        self.bias = torch.cat([zeros if x.bias is None else x.bias for x in linears]).float()
+        self.bias = torch.cat([0 * scale if x.bias is None else x.bias for x in linears]).float()
+        self.multiply = int8_product(integers, scale, self.bias if gelu else None, gelu)
 
     def forward(self, x: Tensor) -> Tensor:
         scaled = x * self.gain
         if self.gelu:
-            return self.product(scaled.clamp_(-127, 127), self.bias, "gelu")
+            return self.multiply(scaled.clamp_(-127, 127))
         largest = torch.maximum(scaled.amax(-1, keepdim=True), -scaled.amin(-1, keepdim=True))
         scale = largest.clamp_(min=1e-6).div_(127)
-        y = self.product(scaled.div_(scale), None, "none")
+        y = self.multiply(scaled.div_(scale))
         return torch.addcmul(self.bias, y, scale, out=y)
 
-    def product(self, scaled: Tensor, bias: Tensor | None, then: str) -> Tensor:
-        """Round to bytes in which 128 stands for zero, and multiply them by the weights."""
-        integers = scaled.round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
-        inputs, outputs = (integers, 1.0, 128), (1.0, 0, torch.float32)  # each: a scale and a zero
-        multiply = torch.ops.onednn.qlinear_pointwise
-        return multiply(*inputs, *self.weight, bias, *outputs, then, [], "none")
 
-
-@torch.no_grad()
 def int8_bits(device: torch.device) -> int:
     """The bits that an int8 weight can have here, or 0. CPUs without VNNI overflow on all 8.
 
-    torch does not promise the calls in `Int8Linear`, so we try them before we rely on them.
+    torch does not promise the calls in `int8_product`, so we try them before we rely on them.
     """
-    if device.type != "cpu" or not cpu_has("avx2"):
-        return 0
-    bits, x = 8 if cpu_has("avx512_vnni", "avx_vnni") else 7, torch.ones(2, 64)
-    linear: Any = argparse.Namespace(weight=x, bias=None)
-    with suppress(AttributeError, RuntimeError, TypeError):
-        return bits if Int8Linear([linear], x, bits)(x).allclose(x @ x.T, rtol=0.01) else 0
+    for bits in (8, 7) if device.type == "cpu" and cpu_has("avx2") else ():
+        top = 2 ** (bits - 1) - 1
+        with suppress(AttributeError, RuntimeError, TypeError):
+            weight = torch.full((64, 64), top, dtype=torch.int8)
+            multiply = int8_product(weight, torch.ones(64), None, gelu=False)
+            if all(
+                (multiply(torch.full((n, 64), 127.0)) == 64 * 127 * top).all() for n in (1, 200)
+            ):
+                return bits
     return 0
 
 

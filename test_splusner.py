@@ -741,9 +741,10 @@ def test_a_link_costs_two_subwords(untrained):
 
 @needs_x86
 @pytest.mark.parametrize("gelu", [False, True])
-def test_int8_keeps_small_features_beside_a_huge_one(gelu):
+@pytest.mark.parametrize("rows", [40, 400])
+def test_int8_keeps_small_features_beside_a_huge_one(gelu, rows):
     torch.manual_seed(0)
-    linears, x = [torch.nn.Linear(64, 16) for _ in range(2)], torch.randn(2, 40, 64)
+    linears, x = [torch.nn.Linear(64, 16) for _ in range(2)], torch.randn(2, rows, 64)
     x[..., 5] += 60
     with torch.no_grad():
         for linear in linears:
@@ -764,6 +765,14 @@ def test_int8_is_allowed_only_if_it_keeps_dev_f1(config, trained, tmp_path, monk
     assert Tagger.load(folder).int8_bits == (0 if harm else sn.int8_bits(CPU))
     assert (type(Tagger.load(folder, "cpu").model.packed[0].up) is sn.Int8Linear) != harm
     assert Tagger.load(trained["model"]).int8_bits == 0  # its 8 dev entities could show nothing
+
+
+@needs_x86
+def test_int8_needs_only_one_of_its_two_libraries(trained, monkeypatch):
+    both = Tagger.load(trained["model"], "cpu", "int8").predict(TEXTS[0])[0]["entities"][0]
+    monkeypatch.delattr(torch, "_make_per_channel_quantized_tensor", raising=False)
+    one = Tagger.load(trained["model"], "cpu", "int8").predict(TEXTS[0])[0]["entities"][0]
+    assert one == both | {"score": pytest.approx(both["score"], abs=1e-4)}
 
 
 def test_prediction_survives_a_torch_without_the_int8_calls(trained, tagger, tmp_path, monkeypatch):
