@@ -32,14 +32,12 @@ from __future__ import annotations
 
 import argparse
 import csv
-import ctypes
 import gc
 import hashlib
 import io
 import json
 import math
 import os
-import platform
 import random
 import re
 import shlex
@@ -90,7 +88,7 @@ def setting(default: Any, about: str, **rules: Any) -> Any:
     return field(default=default, metadata={"about": about, **rules})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     encoder: str = setting(
         "FacebookAI/roberta-base",
@@ -719,7 +717,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config(Settings):
     data: str = setting("", "an annotated file, or a folder with train, dev and test files")
     encoding: str = setting("utf-8", "the encoding of the files read")
@@ -1558,13 +1556,13 @@ class BadLine(Exception):
 
 
 def split_cells(line: str, delimiter: str, quoted: bool) -> list[str]:
-    if delimiter == "\t" and "\t" not in line:  # then spaces do, and one may follow an empty word
-        cells = re.findall("[^ ]+", line)
+    if delimiter == "\t" and "\t" not in line.rstrip():  # then spaces do; a word may be empty
+        cells = re.findall("[^ ]+", line.rstrip())
         return ["", *cells] if len(cells) == 1 and line[0] == " " else cells
     cells = line.split(delimiter)
     if '"' in line and (quoted or delimiter != "\t"):
         [cells] = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-    return [cell.strip(" ") for cell in cells] if " " in line else cells
+    return [cell.strip() or cell.strip(" ") for cell in cells]  # a word may be an odd space
 
 
 def table_rows(lines: Sequence[str]) -> list[dict[int, list[str]]]:
@@ -2451,12 +2449,8 @@ def marked(result: dict[str, Any]) -> str:
 @torch.inference_mode()
 def explain(tagger: Tagger, text: str, threshold: float | None) -> Iterator[str]:
     """One sentence's way through the model, in the paper's order."""
-    model, reader, config, words = (
-        tagger.model,
-        tagger.model.reader,
-        tagger.config,
-        split_text(text),
-    )
+    model, reader, config = tagger.model, tagger.model.reader, tagger.config
+    words = split_text(text)
     if len(list(reader.windows(words))) != 1:
         raise InputError(f"explain takes one sentence, of 1 to {config.window - 2} subwords")
     [spans], batch = tagger.candidates([text], threshold), reader.batch([words])
@@ -2511,14 +2505,12 @@ def show_stats(corpus: Corpus, as_json: bool) -> None:
 # ==================================================================================================
 # 18. The command line
 #
-# Only this section changes the process: its logging, its threads and its memory allocator.
+# Only this section changes the process: its logging, its threads and its garbage collector.
 # ==================================================================================================
 
 
 def reading(args: argparse.Namespace) -> Config:
-    return Config(
-        data=args.data, encoding=args.encoding, columns=args.columns, tag_names=args.tag_names
-    )
+    return Config(**{key: vars(args)[key] for key in ("data", "encoding", "columns", "tag_names")})
 
 
 def open_model(args: argparse.Namespace) -> Tagger:
@@ -2527,9 +2519,7 @@ def open_model(args: argparse.Namespace) -> Tagger:
         finished = [path.parent for path in manifests if not path.with_name(RESUME).exists()]
         if not finished:
             example = command_line("train", "--data", "data/sample")
-            raise InputError(
-                f"no finished model under {RUNS}/. Give --model, or train one: {example}"
-            )
+            raise InputError(f"{RUNS}/ has no finished model. Give --model, or run: {example}")
         args.model = finished[-1]
         note(f"Using the newest finished model, {args.model}")
     elif Path(args.model, RESUME).exists():
@@ -2663,9 +2653,8 @@ def run_split(args: argparse.Namespace) -> None:
 
 def run_rephrase(args: argparse.Namespace) -> None:
     """parse CoNLL-U with unseen names swapped for familiar ones"""
-    given, training = (
-        parse_conllu(read_lines(p, args.encoding), p) for p in (args.input, args.train)
-    )
+    given = parse_conllu(read_lines(args.input, args.encoding), args.input)
+    training = parse_conllu(read_lines(args.train, args.encoding), args.train)
     tagger = open_model(args) if args.model else None
 
     def with_names(trees: list[Tree], path: Path, trust_file: bool) -> list[Tree]:
@@ -2780,11 +2769,6 @@ def tune_process() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would list the heads we leave out
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")  # whatever the locale and platform
-    if (
-        platform.libc_ver()[0] == "glibc"
-    ):  # reuse freed memory, rather than fault each page in again
-        ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -2803,10 +2787,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MemoryError, RuntimeError) as error:
         if type(error) is not MemoryError and not re.search("memory|bad_alloc", str(error)):
             raise
-        print(
-            "error: out of memory: split the text, or train with a smaller --batch-size",
-            file=sys.stderr,
-        )
+        print("error: out of memory: split the text, or lower --batch-size", file=sys.stderr)
         return 1
     return 0
 

@@ -54,6 +54,7 @@ FAMILIES = {
     "xlm-roberta": SIZES,
     "modernbert": SIZES | dict(local_attention=4, cls_token_id=2, sep_token_id=3),
     "deberta-v2": SIZES | dict(relative_attention=True, pos_att_type=["p2c", "c2p"]),
+    "longformer": SIZES | dict(attention_window=4),  # some of its weights are never used
     "layoutlm": SIZES,  # it calls its pooler without looking whether it has one
 }
 
@@ -206,6 +207,7 @@ def json_lines(*items):
             TWO,
         ),
         ("Tromsø B-LOC NNP\nis O VBZ\n\nAda B-PER NNP\nQuill I-PER NNP", TWO),
+        ("Tromsø B-LOC\t\nis\tO\xa0\n\nAda B-PER\xa0\nQuill I-PER", TWO),
         ("Tromsø LOC\nis O\n\nAda PER\nQuill PER", TWO),
         ("Ada I-PER\nQuill I-PER\nBo B-PER", ADJACENT),
         ("Ada B-PER\nQuill E-PER\nBo S-PER", ADJACENT),
@@ -437,7 +439,7 @@ def test_part_one_alone_learns_to_find_names_that_it_never_saw(config, tmp_path,
     monkeypatch.setitem(sys.modules, "part_one", part_one)
     exec(source, vars(part_one))
     assert heading and not hasattr(part_one, "Tagger")
-    settings = part_one.Settings(config.encoder, lr=3e-3, classifier_lr=1e-2, epochs=8)
+    settings = part_one.Settings(encoder=config.encoder, lr=3e-3, classifier_lr=1e-2, epochs=8)
     files = name_corpus(tmp_path)
     assert (
         part_one.train_and_score(files / "train.conll", files / "test.conll", settings)["f1"] > 0.9
@@ -810,8 +812,7 @@ def test_only_the_command_line_gives_cores_their_own_batches(trained):
     assert sn.f1_score(alone, shared)["f1"] == 1
 
 
-def test_the_library_leaves_the_process_as_it_was(config, tmp_path, monkeypatch):
-    monkeypatch.setattr(sn.ctypes, "CDLL", None)
+def test_the_library_leaves_the_process_as_it_was(config, tmp_path):
     transformers.logging.set_verbosity_warning()
     state = torch.get_rng_state()
     folder = sn.train(replace(config, out=tmp_path))["model"]
@@ -1181,6 +1182,25 @@ def test_the_saved_threshold_is_the_default(tagger, tmp_path):
     assert not tagger.predict("it is late")[0]["entities"]
 
 
+def test_a_checkpoint_that_windows_will_not_delete_is_left(trained, tmp_path, monkeypatch):
+    def unlink(path, missing_ok=False):
+        if not missing_ok:
+            raise PermissionError
+
+    folder = shutil.copytree(trained["model"], tmp_path / "copy")
+    monkeypatch.setattr(Path, "unlink", unlink)
+    Tagger.load(folder).save(folder, update=True)
+    assert len(list(folder.glob("weights-*"))) == 2 and Tagger.load(folder).labels
+
+
+def test_training_leaves_the_model_that_it_starts_from(config, tmp_path):
+    first = shutil.copytree(DATA / "format-1", tmp_path / "first")
+    second = sn.train(replace(config, encoder=first, hidden_size=16, out=tmp_path / "a"))["model"]
+    before = {path: path.read_bytes() for path in Path(second).iterdir()}
+    sn.train(replace(config, encoder=second, hidden_size=16, out=tmp_path / "b"))
+    assert before == {path: path.read_bytes() for path in Path(second).iterdir()}
+
+
 def test_saving_never_overwrites(tagger, tmp_path):
     (tmp_path / "my-weights-1.safetensors").write_text("mine")
     with pytest.raises(InputError, match="not empty"):
@@ -1194,15 +1214,17 @@ def test_a_newer_format_is_refused(tmp_path):
         Tagger.load(tmp_path)
 
 
-def test_two_processes_train_as_one(config, tmp_path):
+@pytest.mark.parametrize("family", ["bert", "longformer"])
+def test_two_processes_train_as_one(config, tmp_path, family):
     """A step has two sentences, so a process may have no entity."""
     data = tmp_path / "data"
     data.mkdir()
     write(data / "train.conll", [SENTENCES[0]] * 6 + [SENTENCES[3]] * 2)
     write(data / "dev.conll", SENTENCES[:1])
-    encoder = shutil.copytree(config.encoder, tmp_path / "encoder")
+    encoder = Path(make_encoder(tmp_path / "encoder", family))
     layout = json.loads((encoder / "config.json").read_text())
-    (encoder / "config.json").write_text(json.dumps(layout | {"hidden_dropout_prob": 0}))
+    layout |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    (encoder / "config.json").write_text(json.dumps(layout))
     config = replace(config, data=data, encoder=encoder, batch_size=2, dropout=0)
     config = replace(config, contrast_templates=0, contrast_entities=0)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
