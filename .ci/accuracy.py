@@ -6,7 +6,7 @@
 
 A row is a corpus under data/, or `--data`, with any variants after slashes. Each `--also` is one
 more test file, such as the paper's Typos and OOE sets for CoNLL-2003. A finished run is reused, and
-an interrupted one is resumed. Scores are F1 in fp32: the mean, and the deviation over seeds.
+an interrupted one is resumed. Scores are F1, with the mean and the deviation over seeds.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def scores_of(args: argparse.Namespace, row: str, seed: int) -> dict[str, float]
     elif not (folder / sn.MANIFEST).exists():
         sn.train(config)
 
-    tagger, splits = sn.Tagger.load(folder, precision="fp32"), sn.read_corpus(config)
+    tagger, splits = sn.Tagger.load(folder), sn.read_corpus(config)
     sets = {split: splits[split] for split in ("dev", args.split)}
     for name, path in (item.split("=", 1) for item in args.also):
         sets[name] = sn.read_sentences(Path(path), config)
