@@ -1309,8 +1309,9 @@ def load_tokenizer(name: str, config: Config, pretrained: bool) -> Any:
     from tokenizers.pre_tokenizers import Metaspace
     from transformers import AutoTokenizer
 
+    load: Any = partial(AutoTokenizer.from_pretrained, name, trust_remote_code=False)
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = load()
     except (ImportError, ValueError) as error:
         if re.search("tiktoken|sentencepiece|protobuf", str(error), re.IGNORECASE):
             raise InputError("its tokenizer needs: pip install sentencepiece protobuf") from error
@@ -1323,7 +1324,7 @@ def load_tokenizer(name: str, config: Config, pretrained: bool) -> Any:
     if pretrained and getattr(tokenizer, "do_lower_case", False):  # the default, if no file says
         capitals = sum(piece[:1].isupper() for piece in tokenizer.get_vocab())
         if capitals > 0.01 * len(tokenizer):
-            tokenizer = AutoTokenizer.from_pretrained(name, do_lower_case=False)
+            tokenizer = load(do_lower_case=False)
     backend = tokenizer.backend_tokenizer
     if config.natural_spacing and "Metaspace" in str(backend.pre_tokenizer):
         backend.pre_tokenizer = Metaspace(prepend_scheme="never")  # or each word gets a space
