@@ -554,6 +554,15 @@ def invent(word: str, stock: Sequence[str], rng: random.Random) -> str:
     return new.upper() if word.isupper() else new.lower() if word.islower() else new.capitalize()
 
 
+def holds_names(sentences: Iterable[Sentence]) -> bool:
+    """Whether most entities are names, rather than descriptions such as "human T cells".
+
+    A description's own words are the evidence for its type, so disguising it does harm.
+    """
+    mentions = [s.mention(entity) for s in sentences for entity in s.entities]
+    return sum(any(map(str.islower, mention)) for mention in mentions) < len(mentions) / 2
+
+
 def disguise(
     sentences: Sequence[Sentence],
     rng: random.Random,
@@ -607,7 +616,7 @@ def epoch_batches(
     if len(empty) > share * len(sentences):
         empty = rng.sample(empty, round(len(full) * share / (1 - share)))
     epoch = rng.sample(full + empty, len(full) + len(empty))
-    if settings.disguise:
+    if settings.disguise and holds_names(epoch):
         epoch = disguise(epoch, rng)
     return [epoch[i : i + settings.batch_size] for i in range(0, len(epoch), settings.batch_size)]
 

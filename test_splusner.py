@@ -632,6 +632,12 @@ def test_disguises_are_seeded_and_can_be_turned_off(disguise):
     assert one == same and (("tromsø",) in sn.mentions_of(sum(one, []))) == disguise
 
 
+def test_a_corpus_of_descriptions_is_not_disguised():
+    terms = [Sentence(["human", "T", "cells"], [Entity(0, 2, "cell")])] * 30 + SENTENCES[:1] * 20
+    epoch = sum(sn.epoch_batches(terms, Config(), random.Random(0)), [])
+    assert sn.mentions_of(epoch) == {("human", "T", "cells"), ("Tromsø",)}
+
+
 @pytest.mark.parametrize("name", ["上 海", "नई दिल्ली", "IL-2", "aaa", "X", "Омск 7"])
 def test_disguises_suit_any_script(name):
     words = name.split()
