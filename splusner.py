@@ -2090,7 +2090,7 @@ def claim_folder(config: Config) -> Path:
 
 
 def resumed(config: Config) -> tuple[Config, dict[str, Any]]:
-    """An interrupted run's own settings, and the state that it saved after its last whole epoch."""
+    """An interrupted run's own settings, and the state that it last saved, after an epoch."""
     folder = Path(config.resume)
     if config != Config(resume=config.resume):
         raise InputError("--resume goes on with the run's own settings, and takes no others")
@@ -2137,11 +2137,12 @@ def our_batches(
     return bar, random.Random(seed)
 
 
-def end_epoch(tagger: Tagger, dev: list[Record], history: list[Any], folder: Path) -> None:
-    """Score the model on dev. Save it, unless dev is large and shows an earlier epoch better."""
+def end_epoch(tagger: Tagger, dev: list[Record], history: Any, folder: Path, due: bool) -> None:
+    """Score the model on dev. Save it if a large dev shows it best or, with a small one, if due."""
     scores, log = evaluate(dev, tagger.find([sentence.words for sentence in dev])), history[-1]
     log["dev_f1"] = scores["f1"]
-    if scores["entities"] < ENOUGH_ENTITIES or scores["f1"] >= max(h["dev_f1"] for h in history):
+    is_best = scores["f1"] >= max(epoch["dev_f1"] for epoch in history)
+    if is_best if scores["entities"] >= ENOUGH_ENTITIES else due:
         tagger.save(folder, update=True)
     write_json(folder / "scores.json", {"epochs": history})
     line = f"Epoch {len(history)}: L1 {log['l1']:.3f}"
@@ -2164,21 +2165,25 @@ def run_epochs(tagger: Tagger, corpus: Corpus, state: dict[str, Any]) -> Path:
     for name in list(state["parts"]):
         parts[name].load_state_dict(state["parts"].pop(name))
 
-    def save_state(parts: dict[str, Any]) -> None:
+    def save_state(parts: dict[str, Any]) -> float:
+        """Returns when the next save is due. Short epochs skip some, or they would mostly save."""
+        began = time.monotonic()
         with replacing(folder / RESUME) as draft, draft.open("wb") as file:
             torch.save(state | {"parts": {k: part.state_dict() for k, part in parts.items()}}, file)
+        return began + 20 * math.floor(time.monotonic() - began)
 
-    if writer and not history:
-        save_state({})
+    next_save = save_state({}) if writer and not history else 0
     try:
         with all_processes(model):
             for epoch in range(len(history), config.epochs):
                 batches, rng = our_batches(examples, reader, epoch)
                 log = train_epoch(model, batches, optimizer, schedule, rng, tagger.templates)
                 history.append(log)
+                is_last = len(history) == config.epochs
                 if writer:
-                    end_epoch(tagger, corpus["dev"], history, folder)
-                    save_state(parts)
+                    due = is_last or time.monotonic() >= next_save
+                    end_epoch(tagger, corpus["dev"], history, folder, due)
+                    next_save = save_state({} if is_last else parts) if due else next_save
     except KeyboardInterrupt:
         note(f"To go on: {command_line('train', '--resume', folder)}")
         raise

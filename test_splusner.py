@@ -1131,6 +1131,35 @@ def test_a_resumed_run_ends_as_an_unbroken_one(config, tmp_path, monkeypatch, de
     torch.testing.assert_close(weights_of("broken"), weights_of("whole"), atol=0, rtol=0)
 
 
+def test_slow_saves_are_spaced_out_and_change_no_result(config, tmp_path, monkeypatch):
+    config, clock, saved = replace(config, epochs=5), [0], []
+    whole, save = sn.train(replace(config, out=tmp_path / "whole")), torch.save
+
+    def slow_save(state, file):
+        saved.append(len(state["history"]))
+        clock[0] += 9 if state["parts"] else 0
+        save(state, file)
+
+    fake_time = types.SimpleNamespace(monotonic=lambda: clock[0], time_ns=sn.time.time_ns)
+    monkeypatch.setattr(sn, "time", fake_time)
+    monkeypatch.setattr(torch, "save", slow_save)
+    interrupt(replace(config, out=tmp_path / "broken"), monkeypatch, 3)
+    assert sn.train(Config(resume=tmp_path / "broken"))["epochs"] == whole["epochs"]
+    assert saved == [0, 1, 2, 5]  # a run saves its first epoch and its last
+    ends = weights_of(tmp_path / "broken"), weights_of(whole["model"])
+    torch.testing.assert_close(*ends, atol=0, rtol=0)
+
+
+def test_a_run_killed_in_its_final_scoring_is_resumed(config, tmp_path, monkeypatch):
+    whole = sn.train(replace(config, out=tmp_path / "whole"))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(sn, "final_scores", lambda *_: 1 / 0)
+        sn.train(replace(config, out=tmp_path / "broken"))
+    assert sn.train(Config(resume=tmp_path / "broken")) | {"model": whole["model"]} == whole
+    ends = weights_of(tmp_path / "broken"), weights_of(whole["model"])
+    torch.testing.assert_close(*ends, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("edited", ["train.conll", "templates"])
 def test_a_run_whose_files_have_changed_is_not_resumed(config, tmp_path, monkeypatch, edited):
     write(tmp_path / "train.conll", SENTENCES)
