@@ -1909,10 +1909,8 @@ def evaluate(
     for name, seen in [("seen", True), ("unseen", False)] if training else []:
         part = [[e for e in s.entities if (s.mention(e) in known) == seen] for s in sentences]
         score = f1_score(part, found)
-        scores[name] = {
-            "recall": score["recall"] if any(part) else None,
-            "entities": score["entities"],
-        }
+        recall = score["recall"] if score["entities"] else None
+        scores[name] = {"recall": recall, "entities": score["entities"]}
     return scores
 
 
@@ -2259,9 +2257,7 @@ def parse_conllu(lines: Iterable[str], source: object) -> list[Tree]:
             numbered = {number: line.split("\t") for number, line in block}
             for number, cells in numbered.items():
                 if not cells[ID].startswith("#") and len(cells) != 10:
-                    raise InputError(
-                        f"{source}, line {number}: CoNLL-U has 10 columns between tabs"
-                    )
+                    raise InputError(f"{source}, line {number}: expected 10 columns between tabs")
             rows = [cells for cells in numbered.values() if cells[ID].isdecimal()]
             tags = [ENTITY_TAG.search(row[MISC]) for row in rows]
             entities = tags_to_entities(tag[1] if tag else NO_ENTITY for tag in tags)
@@ -2295,16 +2291,14 @@ class Treebank:
                     self.index[entity.label, term][name] += weight
 
     def terms(self, tree: Tree) -> list[str]:
-        if (
-            self.strategy == "retrieval-verbs"
-        ):  # an untagged word counts if it is a verb in training
+        """What sentences are compared by. An untagged word counts if it is a verb in training."""
+        if self.strategy == "retrieval-verbs":
             return [row[FORM] for row in tree.rows if row[UPOS] in ("VERB", "_")]
         return tree.words if self.strategy == "retrieval" else []
 
     def tf_idf(self, tree: Tree) -> dict[str, float]:
-        weights = {
-            t: n * self.idf[t] for t, n in Counter(self.terms(tree)).items() if t in self.idf
-        }
+        counts = Counter(term for term in self.terms(tree) if term in self.idf)
+        weights = {term: n * self.idf[term] for term, n in counts.items()}
         norm = math.hypot(*weights.values())
         return {term: weight / norm for term, weight in weights.items()}
 
@@ -2448,9 +2442,8 @@ def mistakes(sentence: Record, found: Sequence[Entity]) -> Iterator[dict[str, An
 def describe(error: dict[str, Any]) -> str:
     sides = (f"{k} [{e['text']}]({e['label']})" for k in ("gold", "predicted") if (e := error[k]))
     score = f" at {error['score']:.2f}" if error["predicted"] else ""
-    return (
-        f"line {error['line']}, {error['kind']}: {', '.join(sides)}{score}\n    {error['context']}"
-    )
+    heading = f"line {error['line']}, {error['kind']}: {', '.join(sides)}{score}"
+    return f"{heading}\n    {error['context']}"
 
 
 def marked(result: dict[str, Any]) -> str:
