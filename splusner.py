@@ -1657,6 +1657,8 @@ def read_table(lines: Sequence[str], config: Config) -> Iterator[Tagged]:
         return
     width = max(Counter(map(len, rows.values())).items(), key=lambda item: item[::-1])[0]
     ragged = {number: cells for number, cells in rows.items() if len(cells) != width}
+    if len(ragged) > len(rows) / 2 and len({*map(len, ragged.values())}) > 2:
+        raise InputError(f"its rows have no fixed number of columns; {FORMATS}")
     rows |= {number: (cells + [""] * width)[:width] for number, cells in ragged.items()}
     given = [n - 1 if n > 0 else width + n for n in map(int, re.findall(r"-?\d+", config.columns))]
     if given and len(set(given) & set(range(width))) != 2:
@@ -1702,6 +1704,8 @@ def tagged_records(sentences: Sequence[Tagged], config: Config) -> Iterator[Reco
             raise BadLine(line, "the digit 0 stands in place of the letter O")
         if re.fullmatch(r"-?\d+", tag):
             raise BadLine(line, f"the tags are numbers, and {tag} needs a name from --tag-names")
+        if re.search(r" (O|[BI]-.+)( |$)", tag):
+            raise BadLine(line, f"several tags share a cell; {FORMATS}")
         if not label or (prefixed and not prefix) or re.fullmatch(r".+-[BI]", tag):
             raise BadLine(line, f"cannot read {tag!r} as a tag like B-PER, or a heading like tag")
     for lines, words, tags in sentences:
@@ -1732,6 +1736,17 @@ def offset_spans(item: dict[str, Any], line: int) -> list[tuple[int, int, str]]:
         if other[0] < one[1]:
             raise BadLine(line, f"two entities overlap: {one} and {other}")
     return sorted(spans)
+
+
+def count_misfits(text: str, spans: list[tuple[int, int, str]], line: int) -> int:
+    """How many entities do not start and end with a word. JavaScript's offsets are refused."""
+    starts, ends = ({word.span()[side] for word in WORD.finditer(text)} for side in (0, 1))
+    misfits = [(start, end) for start, end, _ in spans if start not in starts or end not in ends]
+    in_utf16 = [0, *accumulate(1 + (character > "\uffff") for character in text)]
+    starts, ends = ({in_utf16[i] for i in side} for side in (starts, ends))
+    if any(start in starts and end in ends for start, end in misfits):
+        raise BadLine(line, "the offsets count UTF-16 units; they must count an emoji as one")
+    return len(misfits)
 
 
 def offset_records(text: str, spans: list[tuple[int, int, str]], line: int) -> Iterator[Record]:
@@ -1767,8 +1782,7 @@ def read_json_lines(lines: Sequence[str], config: Config) -> list[Record]:
                 tagged.append(([line] * len(words), [*map(str, words)], [*map(str, tags)]))
         elif type(text) is str:
             records += offset_records(text, spans := offset_spans(item, line), line)
-            starts, ends = ({word.span()[side] for word in WORD.finditer(text)} for side in (0, 1))
-            ragged += [line for start, end, _ in spans if start not in starts or end not in ends]
+            ragged += [line] * count_misfits(text, spans, line)
         else:
             raise BadLine(line, 'expected "tokens" with "ner_tags", or "text" with "entities"')
     if ragged:

@@ -296,6 +296,9 @@ def test_files_as_people_save_them(tmp_path, content, expected):
         (json_lines({"text": "a b", "label": [[0, 1, "é"], [2, 3, "E\u0301."]]}), "ambiguous"),
         ("1,B-PER\n1,O", "no column holds words"),
         ("Ada NNP\nis VBZ", "no column of tags.*CSV.*JSON Lines"),
+        ("Ada left\tB-PER O\nBo ran\tB-PER O", "line 1: several tags share a cell.*JSON Lines"),
+        ("".join(f"{'la ' * n}Bo,{'O ' * n}O\n" for n in range(1, 6)), "no fixed number of col"),
+        (json_lines({"text": "🙂 Ada left", "label": [[3, 6, "PER"]]}), "line 1: .*UTF-16"),
         ("<doc>\n<w>Ada</w>\n</doc>", "no column of tags.*CSV.*JSON Lines"),
         ('[\n {"text": "a", "label": []}\n]', "line 1: this JSON is not one whole object"),
         ("Ada\tPER\nis\t0", "line 2: the digit 0"),
@@ -340,10 +343,9 @@ def test_columns_and_tag_names_settle_what_is_ambiguous(tmp_path):
 
 
 def test_an_entity_that_does_not_fit_its_words_is_kept_with_a_notice(tmp_path, capsys):
-    content = json_lines({"text": "Adas van, Bo ", "label": [[0, 3, "PER"], [9, 13, "PER"]]})
-    assert read(tmp_path, content) == [
-        (["Ada", "s", "van", ",", "Bo"], [(0, 0, "PER"), (4, 4, "PER")])
-    ]
+    content = json_lines({"text": "Adas van 🙂 Bo ", "label": [[0, 3, "PER"], [10, 14, "PER"]]})
+    words = ["Ada", "s", "van", "🙂", "Bo"]
+    assert read(tmp_path, content) == [(words, [(0, 0, "PER"), (4, 4, "PER")])]
     assert "2 entities do not fit their words, first on line 1" in capsys.readouterr().err
 
 
