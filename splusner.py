@@ -1086,7 +1086,8 @@ PACKABLE = ("bert", "distilbert", "roberta", "xlm-roberta")  # encoders with the
 
 
 def cpu_has(feature: str) -> bool:
-    return bool(getattr(torch.cpu, "get_capabilities", dict)().get(feature))
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)  # an older torch cannot say
+    return bool(capabilities().get(feature))
 
 
 def choose_device(name: str) -> torch.device:
@@ -1633,7 +1634,9 @@ def tag_column(columns: Columns) -> int:
 
 def word_column(columns: Columns, tag: int, header: Sequence[str]) -> int:
     """The one headed so, or the first that is no ID. Lemmas and parts of speech would vary less."""
-    if not (wordy := [i for i, column in enumerate(columns) if i != tag and not is_id(column)]):
+    others = [i for i in range(len(columns)) if i != tag]
+    lettered = [i for i in others if any(map(str.isalpha, "".join(columns[i])))]  # if only as "M8"
+    if not (wordy := [i for i in others if not is_id(columns[i])] or lettered):
         raise InputError("no column holds words; if they are all numbers, give --columns WORD,TAG")
     named = [i for i in wordy if i < len(header) and WORD_HEADING.fullmatch(header[i])]
     richer = [i for i in wordy if len(set(columns[i])) > len(set(columns[wordy[0]]))]
