@@ -1635,8 +1635,9 @@ def tag_column(columns: Columns) -> int:
 def word_column(columns: Columns, tag: int, header: Sequence[str]) -> int:
     """The one headed so, or the first that is no ID. Lemmas and parts of speech would vary less."""
     others = [i for i in range(len(columns)) if i != tag]
-    lettered = [i for i in others if any(map(str.isalpha, "".join(columns[i])))]  # if only as "M8"
-    if not (wordy := [i for i in others if not is_id(columns[i])] or lettered):
+    wordy = [i for i in others if not is_id(columns[i])]
+    wordy = wordy or [i for i in others if any(map(str.isalpha, "".join(columns[i])))]  # as "M8"
+    if not wordy:
         raise InputError("no column holds words; if they are all numbers, give --columns WORD,TAG")
     named = [i for i in wordy if i < len(header) and WORD_HEADING.fullmatch(header[i])]
     richer = [i for i in wordy if len(set(columns[i])) > len(set(columns[wordy[0]]))]
@@ -1745,6 +1746,8 @@ def count_misfits(text: str, spans: list[tuple[int, int, str]], line: int) -> in
     """How many entities do not start and end with a word. JavaScript's offsets are refused."""
     starts, ends = ({word.span()[side] for word in WORD.finditer(text)} for side in (0, 1))
     misfits = [(start, end) for start, end, _ in spans if start not in starts or end not in ends]
+    if not misfits:
+        return 0
     in_utf16 = [0, *accumulate(1 + (character > "\uffff") for character in text)]
     starts, ends = ({in_utf16[i] for i in side} for side in (starts, ends))
     if any(start in starts and end in ends for start, end in misfits):
@@ -2198,7 +2201,8 @@ def run_epochs(tagger: Tagger, corpus: Corpus, state: dict[str, Any]) -> Path:
                 if writer:
                     due = is_last or time.monotonic() >= next_save
                     end_epoch(tagger, corpus["dev"], history, folder, due)
-                    next_save = save_state({} if is_last else parts) if due else next_save
+                    if due:
+                        next_save = save_state({} if is_last else parts)
     except KeyboardInterrupt:
         note(f"To go on: {command_line('train', '--resume', folder)}")
         raise
