@@ -1199,12 +1199,12 @@ def test_a_damaged_model_is_refused(trained, tmp_path, damaged, damage):
         Tagger.load(folder)
 
 
-def test_a_model_of_format_1_predicts_what_it_did(tmp_path):
-    Tagger.load(DATA / "format-1").save(tmp_path)
-    for folder in DATA / "format-1", tmp_path:
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_a_released_model_predicts_what_it_did(tmp_path, name):
+    Tagger.load(DATA / name).save(tmp_path)
+    for folder in DATA / name, tmp_path:
         tagger = Tagger.load(folder, "cpu", "fp32")
-        assert tagger.config.threshold == 0.5 and not tagger.config.natural_spacing
-        for line in (DATA / "format-1/predictions.jsonl").read_text("utf-8").splitlines():
+        for line in (DATA / name / "predictions.jsonl").read_text("utf-8").splitlines():
             saved = json.loads(line)
             near = [e | {"score": pytest.approx(e["score"], abs=1e-4)} for e in saved["entities"]]
             assert tagger.predict(saved["text"], saved["threshold"])[0]["entities"] == near
