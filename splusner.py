@@ -1749,6 +1749,14 @@ def as_json(document: Document, entities: Iterable[Entity]) -> Json:
     return {"text": document.text, "entities": listed}
 
 
+def words_and_tags(document: Document) -> tuple[list[str], list[str]]:
+    tokens = document.tokens or []
+    tags = [NO_ENTITY] * len(tokens)
+    for first, last, label, _ in spans_of(document.entities, tokens):
+        tags[first : last + 1] = [f"B-{label}"] + [f"I-{label}"] * (last - first)
+    return [document.text[start:end] for start, end in tokens], tags
+
+
 def format_documents(documents: Sequence[Document]) -> tuple[str, str]:
     """A file's text and its suffix: CoNLL if that reads back the same, and JSON Lines if not."""
     records, table = [], []
@@ -1756,10 +1764,7 @@ def format_documents(documents: Sequence[Document]) -> tuple[str, str]:
         if document.tokens is None:
             records.append(as_json(document, document.entities))
             continue
-        words = [document.text[start:end] for start, end in document.tokens]
-        tags = [NO_ENTITY] * len(words)
-        for first, last, label, _ in spans_of(document.entities, document.tokens):
-            tags[first : last + 1] = [f"B-{label}"] + [f"I-{label}"] * (last - first)
+        words, tags = words_and_tags(document)
         records.append({"tokens": words, "ner_tags": tags})
         table += [*map("{}\t{}\n".format, words, tags, strict=True), "\n"]
     with suppress(InputError):
@@ -3187,13 +3192,10 @@ def disguised(gold: Sequence[Document], shares: tuple[int, int, int]) -> Iterato
         yield Document("".join(texts), entities, tokens)
 
 
-def robustness(tagger: Tagger, gold: Sequence[Document], threshold: float | None) -> Json:
-    """F1 with a typo in every name, with an invented word in every name, and in lower case."""
+def shifted_sets(gold: Sequence[Document]) -> Corpus:
+    """Copies with a typo in every name, with an invented word in every name, and in lower case."""
     tests = {"typos": (1, 0, 0), "invented": (0, 1, 0), "lower": (0, 0, 1)}
-    return {
-        name: tagger.score(list(disguised(gold, shares)), threshold=threshold)["f1"]
-        for name, shares in tests.items()
-    }
+    return {name: list(disguised(gold, shares)) for name, shares in tests.items()}
 
 
 def mistakes(document: Document, found: Sequence[Entity]) -> Iterator[Json]:
@@ -3360,10 +3362,14 @@ def open_model(args: argparse.Namespace) -> Tagger:
     return tagger
 
 
+def config_of(args: argparse.Namespace) -> Config:
+    given = {item.name: getattr(args, item.name) for item in fields(Config) if item.name in args}
+    return Config(**(PAPER if args.preset else {}) | given)
+
+
 def run_train(args: argparse.Namespace) -> None:
     """train a model on annotated files"""
-    given = {item.name: getattr(args, item.name) for item in fields(Config) if item.name in args}
-    if not (result := train(Config(**(PAPER if args.preset else {}) | given))):
+    if not (result := train(config_of(args))):
         return  # under torchrun, only the first process reports
     if args.json:
         say(result)
@@ -3444,7 +3450,9 @@ def run_evaluate(args: argparse.Namespace) -> None:
     scores = evaluate(gold, found, corpus.get("train", ()))
     report = [score_table(scores)]
     if args.robustness:
-        scores["robustness"] = {"clean": scores["f1"], **robustness(tagger, gold, args.threshold)}
+        scores["robustness"] = {"clean": scores["f1"]}
+        for name, shifted in shifted_sets(gold).items():
+            scores["robustness"][name] = tagger.score(shifted, threshold=args.threshold)["f1"]
         report.append(table(["names", "f1"], scores["robustness"].items()))
     if args.errors:
         errors = scores["errors"] = [*mistakes(*pair) for pair in zip(gold, found, strict=True)]

@@ -256,7 +256,7 @@ def json_lines(*items):
         ("text\tlabel\nTromsø\tLOC\nis\tO\n\nAda\tPER\nQuill\tPER", TWO),
         ("Wort\tlabel\nTromsø\tB-LOC\nis\tO\n\nAda\tB-PER\nQuill\tI-PER", TWO),
         (
-            "TOKEN\tNE-COARSE\tMISC\n# id = first\n# date = 1901\nTromsø\tB-LOC\t_\nis\tO\tEndOfLine\n"
+            "TOKEN\tNE-COARSE\tMISC\n# id = first\n# date = 1901\nTromsø\tB-LOC\t_\nis\tO\tEnd\n"
             "\n# id = second\nAda\tB-PER\t_\n# page = 2\nQuill\tI-PER\t_",
             TWO,
         ),

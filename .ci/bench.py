@@ -1,14 +1,15 @@
 """Time splusner and its peers side by side: one encoder, the same sentences, the same threads.
 
-    pip install accelerate onnx onnxruntime
-    python .ci/bench.py --model runs/wnut17-1
-    python .ci/bench.py --random-bert-large --skip onnx-int8     # no network needed
+    pip install accelerate
+    python .ci/bench.py --model runs/wnut17-1 --peer-python PYTHON
+    python .ci/bench.py --random-bert-large     # no network needed
 
-Each contender lives in its own process, so its memory is its own. After a warm-up round they take
-turns, one pass each, so that a change in the machine's speed falls on all alike. The first row is
-splusner's median rate. Each other cell is a contender's time over splusner's in the same round:
-the median, and the range. The peers' untrained heads are biased to find no entity, which spares
-them the work of decoding. Those in torch compute in bf16 if the hardware has it.
+PYTHON is any Python with onnx, onnxruntime, safetensors and tokenizers. Without it, that peer is
+left out. Each contender lives in its own process, so its memory is its own. After a warm-up round
+they take turns, one pass each, so that a change in the machine's speed falls on all alike. The
+first row is splusner's median rate. Each other cell is a contender's time over splusner's in the
+same round: the median, and the range. The peers' untrained heads are biased to find no entity,
+which spares them the work of decoding. Those in torch compute in bf16 if the hardware has it.
 """
 
 import argparse
@@ -19,141 +20,89 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
+from turns import turns
+lazy import transformers as hf
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))
+lazy import bio  # noqa: E402
+
 import splusner as sn  # noqa: E402
 
 CORPORA = ["wnut17", "jnlpba"]
-DEVICE = sn.choose_device("auto")
-GPU, BF16 = DEVICE.type == "cuda", sn.fastest_float(DEVICE) == "bf16"
+GPU = torch.cuda.is_available()
+BF16 = torch.cuda.get_device_capability()[0] >= 8 if GPU else sn.cpu_has("avx512_bf16")
+DTYPE = "bfloat16" if BF16 else "float32"
 LINES, TRAINING_SENTENCES = (1000, 640) if GPU else (200, 64)
 ONE_TEXT = "Ada Quill flew from Tromsø to Lima on Friday ."
-Predict = Callable[[list[str]], Any]
+ONE_SHOT_PIPELINE = """import sys, transformers
+folder, dtype, text = sys.argv[1:]
+print(transformers.pipeline("ner", folder, aggregation_strategy="simple", dtype=dtype)(text))"""
 
 
-def sentences_of(args: argparse.Namespace, corpus: str, split: str, n: int) -> list[sn.Sentence]:
+def sentences_of(args: argparse.Namespace, corpus: str, split: str, n: int) -> list[sn.Document]:
     """`n` sentences from all through a split, the same for every contender."""
-    sentences = json.loads((args.work / f"{corpus}-{split}.json").read_text())
-    chosen = [sentences[i * len(sentences) // n] for i in range(n)]
-    return [sn.Sentence(words, [sn.Entity(*e) for e in entities]) for words, entities in chosen]
+    sentences = sn.read_documents(args.data / corpus / f"{split}.conll", sn.Reading())
+    return [sentences[i * len(sentences) // n] for i in range(n)]
 
 
-def prediction_loads(args: argparse.Namespace) -> dict[str, list[list[str]]]:
-    """Each load is some calls, and each call some texts."""
-    loads = {}
-    for corpus in CORPORA:
-        lines = [" ".join(s.words) for s in sentences_of(args, corpus, "test", LINES)]
-        loads[f"{corpus} lines"] = [lines]
-        loads[f"{corpus} document"] = [[" ".join(lines[::2])]]
-    return loads | {"one text": [[ONE_TEXT]] * 20}
+def our_prediction(args: argparse.Namespace) -> None:
+    tagger, loads = sn.Tagger.load(args.model), sn.read_json(args.work / "loads.json")
+    for load in turns():
+        for texts in loads[load]:
+            tagger.predict(texts)
 
 
-def turns() -> Iterator[str]:
-    """A contender's side: wait to be given a load, and report how long the caller took over it."""
-    while load := sys.stdin.readline().strip():
-        start = time.perf_counter()
-        yield load
-        if GPU:
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
-        status = Path("/proc/self/status").read_text()  # getrusage would count the parent's peak
-        peak = int(status.split("VmHWM:")[1].split()[0]) * 1024
-        print("took", seconds, torch.cuda.max_memory_allocated() if GPU else peak, flush=True)
+def pipeline_prediction(args: argparse.Namespace) -> None:
+    options = {"dtype": DTYPE, "batch_size": 128 if GPU else 16, "aggregation_strategy": "simple"}
+    tag = hf.pipeline("ner", str(args.work / "peer"), stride=16, **options)
+    loads = sn.read_json(args.work / "loads.json")
+    for load in turns():
+        for texts in loads[load]:
+            tag(sorted(texts, key=len))
 
 
-# Prediction: each function loads a contender, and returns its way from texts to entities.
+def whole_process(args: argparse.Namespace, ours: bool) -> None:
+    command = ["-c", ONE_SHOT_PIPELINE, args.work / "peer", DTYPE, ONE_TEXT]
+    if ours:
+        command = [sn.__file__, "predict", "--model", args.model, ONE_TEXT]
+    for _ in turns():
+        subprocess.run([sys.executable, *command], check=True, stdout=subprocess.DEVNULL)
 
 
-def our_predictor(args: argparse.Namespace, as_command: bool) -> Predict:
-    if as_command:
-        sn.tune_process()
-    tagger = sn.Tagger.load(args.model)
-    return (replace(tagger, map_batches=sn.map_on_cores) if as_command else tagger).predict
-
-
-def pipeline_predictor(args: argparse.Namespace) -> Predict:
-    from transformers import pipeline
-
-    options = {"dtype": "bfloat16" if BF16 else "float32", "batch_size": 128 if GPU else 16}
-    tag = pipeline(
-        "ner", str(args.work / "peer"), aggregation_strategy="simple", stride=16, **options
-    )
-    return lambda texts: tag(sorted(texts, key=len))
-
-
-def onnx_predictor(args: argparse.Namespace) -> Predict:
-    import onnxruntime
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(args.work / "peer")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    network = onnxruntime.InferenceSession(args.work / "int8.onnx", options)
-
-    def predict(texts: list[str]) -> list[Any]:
-        windows = {"max_length": 128, "stride": 16, "return_overflowing_tokens": True}
-        rows = sorted(tokenizer(texts, truncation=True, **windows)["input_ids"], key=len)
-        tags = []
-        for i in range(0, len(rows), 16):
-            batch = tokenizer.pad({"input_ids": rows[i : i + 16]}, return_tensors="np")
-            tags.append(network.run(None, dict(batch))[0].argmax(-1))
-        return tags
-
-    return predict
-
-
-PREDICTORS = {
-    "splusner": partial(our_predictor, as_command=True),
-    "splusner-api": partial(our_predictor, as_command=False),
-    "onnx-int8": onnx_predictor,
-    "pipeline": pipeline_predictor,
-}
-
-
-# Training: each function takes its turns, an epoch at batch 16 in each.
-
-
-def our_training(args: argparse.Namespace, sentences: list[sn.Sentence], types: int = 0) -> None:
-    sn.tune_process()
+def our_training(args: argparse.Namespace, corpus: str) -> None:
+    sentences = sentences_of(args, corpus, "train", TRAINING_SENTENCES)
     config = sn.Config(encoder=args.encoder, empty_share=1)  # every sentence, as the peer sees them
-    labels = [f"type {i}" for i in range(types)]
-    spare = [sn.Sentence(["a"], [sn.Entity(0, 0, label)]) for label in labels]
-    model = sn.new_model(config, sentences + spare)
-    examples = sn.training_examples(sentences, model.reader)
-    optimizer, schedule = sn.make_optimizer(model, steps=1000)
-    for epoch, _ in zip(count(), turns()):
-        batches, rng = sn.our_batches(examples, model.reader, epoch)
-        sn.train_epoch(model, batches, optimizer, schedule, rng)
+    tagger = sn.new_tagger(config, sentences)
+    examples = sn.training_examples(sentences, tagger)
+    schedule = sn.make_optimizer(tagger.model, config, steps=1000)
+    with sn.repeatable(tagger.model.device):
+        for epoch, _ in enumerate(turns()):
+            sn.run_epoch(tagger, examples, schedule, epoch)
 
 
-def trainer_training(args: argparse.Namespace, sentences: list[sn.Sentence]) -> None:
-    import transformers as hf
-
+def trainer_training(args: argparse.Namespace, corpus: str) -> None:
     class TakeTurns(hf.TrainerCallback):
         clock = turns()
 
         def on_epoch_begin(self, *_: Any, **__: Any) -> None:
             next(self.clock, None) or sys.exit()
 
-    tokenizer = hf.AutoTokenizer.from_pretrained(args.work / "peer", add_prefix_space=True)
+    folder = args.work / "peer"
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder, add_prefix_space=True)
     rows = []
-    for sentence in sentences:
-        row, tags = tokenizer(sentence.words, is_split_into_words=True), [0] * len(sentence.words)
-        for first, last, *_ in sentence.entities:
-            tags[first : last + 1] = [1] + [2] * (last - first)
-        rows.append({**row, "labels": [-100 if w is None else tags[w] for w in row.word_ids()]})
+    for sentence in sentences_of(args, corpus, "train", TRAINING_SENTENCES):
+        sentence = replace(sentence, entities=[e._replace(label="X") for e in sentence.entities])
+        rows.append(bio.training_row(sentence, tokenizer, ["O", "B-X", "I-X"]))
     settings = {"per_device_train_batch_size": 16, "num_train_epochs": 99, "save_strategy": "no"}
     hf.Trainer(
-        hf.AutoModelForTokenClassification.from_pretrained(args.work / "peer"),
+        hf.AutoModelForTokenClassification.from_pretrained(folder, use_kernels=False),
         hf.TrainingArguments(args.work / "out", bf16=BF16, use_cpu=not GPU, **settings),
         hf.DataCollatorForTokenClassification(tokenizer),
         rows,
@@ -161,29 +110,24 @@ def trainer_training(args: argparse.Namespace, sentences: list[sn.Sentence]) -> 
     ).train()
 
 
-TRAINERS = {
-    "splusner": our_training,
-    "splusner-200-types": partial(our_training, types=200),
-    "trainer": trainer_training,
+TASKS = {
+    "predict": {"splusner": our_prediction, "pipeline": pipeline_prediction},
+    "process": {
+        "splusner": partial(whole_process, ours=True),
+        "pipeline": partial(whole_process, ours=False),
+    },
+    **{
+        corpus: {
+            "splusner": partial(our_training, corpus=corpus),
+            "trainer": partial(trainer_training, corpus=corpus),
+        }
+        for corpus in CORPORA
+    },
 }
-
-
-def contend(args: argparse.Namespace) -> None:
-    task, name = args.contend
-    if task in CORPORA:
-        return TRAINERS[name](args, sentences_of(args, task, "train", TRAINING_SENTENCES))
-    predict, loads = PREDICTORS[name](args), prediction_loads(args)
-    for load in turns():
-        for texts in loads[load]:
-            predict(texts)
-
-
-# The peers' models
 
 
 def random_bert_large(folder: Path, texts: list[str]) -> None:
     import tokenizers
-    import transformers as hf
 
     pieces = tokenizers.BertWordPieceTokenizer(lowercase=False)
     pieces.train_from_iterator(texts, vocab_size=28996, show_progress=False)
@@ -194,88 +138,43 @@ def random_bert_large(folder: Path, texts: list[str]) -> None:
     hf.BertModel(layout).save_pretrained(folder)
 
 
-class FusedAttention(torch.autograd.Function):
-    """Exports as ONNX Runtime's own attention, which its optimiser misses in transformers."""
-
-    @staticmethod
-    def forward(_: Any, x: torch.Tensor, *unused: Any) -> torch.Tensor:
-        return x.clone()  # only the shape matters to the export
-
-    @staticmethod
-    def symbolic(graph: Any, x: Any, weight: Any, bias: Any, lengths: Any, heads: int) -> Any:
-        fused = graph.op("com.microsoft::Attention", x, weight, bias, lengths, num_heads_i=heads)
-        return fused.setType(x.type())
-
-
-class Exportable(torch.nn.Module):
-    def __init__(self, peer: Any) -> None:
-        super().__init__()
-        self.peer, self.layers = peer, peer.base_model.encoder.layer
-        own = [layer.attention.self for layer in self.layers]
-        qkv = [(a.query, a.key, a.value) for a in own]
-        self.weights = [torch.cat([x.weight.data for x in three]).T.contiguous() for three in qkv]
-        self.biases = [torch.cat([x.bias.data for x in three]) for three in qkv]
-
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        x, lengths = self.peer.base_model.embeddings(input_ids), attention_mask.sum(1).int()
-        for layer, *qkv in zip(self.layers, self.weights, self.biases, strict=True):
-            attended = FusedAttention.apply(x, *qkv, lengths, self.peer.config.num_attention_heads)
-            x = layer.feed_forward_chunk(layer.attention.output(attended, x))
-        return self.peer.classifier(x)
-
-
-def export_onnx(peer: Any, work: Path) -> None:
-    """Fused attention, ONNX Runtime's other transformer fusions, then dynamic int8."""
-    import onnxruntime
-    from onnxruntime.quantization import quantize_dynamic
-    from onnxruntime.transformers.optimizer import optimize_model
-
-    ids, mask = torch.tensor([[5, 6, 7], [5, 6, 1]]), torch.tensor([[1, 1, 1], [1, 1, 0]])
-    inputs, path = {"input_ids": ids, "attention_mask": mask}, str(work / "fp32.onnx")
-    axes = {name: {0: "batch", 1: "length"} for name in inputs}
-    options = {"input_names": list(inputs), "dynamic_axes": axes, "dynamo": False}
-    torch.onnx.export(Exportable(peer).eval(), (ids, mask), path, **options)
-    optimize_model(path).save_model_to_file(path)
-    [scores] = onnxruntime.InferenceSession(path).run(
-        None, {k: v.numpy() for k, v in inputs.items()}
-    )
-    expected = peer(**inputs).logits[mask.bool()]
-    torch.testing.assert_close(torch.tensor(scores)[mask.bool()], expected, atol=1e-3, rtol=0)
-    quantize_dynamic(path, work / "int8.onnx", extra_options={"DefaultTensorType": 1})
-
-
-def prepare(args: argparse.Namespace) -> None:
-    """Write the sentences, and every contender's model, to the work folder."""
-    import transformers as hf
-
-    for corpus in CORPORA:
-        for split, sentences in sn.read_corpus(sn.Config(data=args.data / corpus)).items():
-            rows = [(s.words, s.entities) for s in sentences]
-            (args.work / f"{corpus}-{split}.json").write_text(json.dumps(rows))
+def prepare(args: argparse.Namespace) -> dict[str, list[list[str]]]:
+    """Write every contender's model and the loads. A load is some calls, each with some texts."""
     if args.random_bert_large:
         sentences = [s for corpus in CORPORA for s in sentences_of(args, corpus, "train", 3000)]
-        random_bert_large(args.work / "encoder", [" ".join(s.words) for s in sentences])
-        model = sn.new_model(sn.Config(encoder=args.encoder), sentences)
-        sn.Tagger(model, sn.TEMPLATES).save(args.model)
-    labels = {0: "O", 1: "B-X", 2: "I-X"}
-    peer = hf.AutoModelForTokenClassification.from_pretrained(args.encoder, id2label=labels)
+        random_bert_large(args.work / "encoder", [s.text for s in sentences])
+        sn.new_tagger(sn.Config(encoder=args.encoder), sentences).save(args.model)
+    options = {"id2label": {0: "O", 1: "B-X", 2: "I-X"}, "use_kernels": False}
+    peer = hf.AutoModelForTokenClassification.from_pretrained(args.encoder, **options)
     peer.classifier.bias.data[0] = 20
     peer.save_pretrained(args.work / "peer")
     hf.AutoTokenizer.from_pretrained(args.encoder).save_pretrained(args.work / "peer")
-    if not {"onnx-int8", "predict"} & set(args.skip):
-        export_onnx(peer, args.work)
+    row = [5, 6, 7]
+    check = [row, peer(torch.tensor([row])).logits[0].tolist()]
+    (args.work / "check.json").write_text(json.dumps(check))
+
+    loads = {}
+    for corpus in CORPORA:
+        lines = [sentence.text for sentence in sentences_of(args, corpus, "test", LINES)]
+        loads[f"{corpus} lines"] = [lines]
+        loads[f"{corpus} document"] = [[" ".join(lines[::2])]]
+    loads["one text"] = [[ONE_TEXT]] * 20
+    sn.write_json(args.work / "loads.json", loads)
+    return loads
 
 
-# The run itself
-
-
-def compare(args: argparse.Namespace, task: str, names: list[str], words: dict[str, int]) -> None:
+def compare(args: argparse.Namespace, task: str, words: dict[str, int]) -> None:
     """Have the contenders take turns at each load, whose size is in `words`, and print a table."""
-    command = [sys.executable, __file__, *sys.argv[1:], "--work", args.work, "--contend", task]
+    this = [sys.executable, __file__, *sys.argv[1:], "--work", args.work, "--contend", task]
+    commands = {name: [*this, name] for name in TASKS[task]}
+    if task == "predict" and args.peer_python:
+        onnx = [args.peer_python, HERE / "onnx_peer.py"]
+        subprocess.run([*onnx, "export", args.work], check=True)
+        commands["onnx-int8"] = [*onnx, "contend", args.work]
     log, pipe = args.work / "log", subprocess.PIPE
     with log.open("w") as errors:
         start = partial(subprocess.Popen, stdin=pipe, stdout=pipe, stderr=errors, text=True)
-        workers = {name: start([*command, name]) for name in names if name not in args.skip}
+        workers = {name: start(command) for name, command in commands.items()}
     times, peaks = {(name, load): [] for name in workers for load in words}, {}
     for _ in range(1 + args.rounds):
         for load in words:
@@ -294,10 +193,11 @@ def compare(args: argparse.Namespace, task: str, names: list[str], words: dict[s
             ours, theirs = times["splusner", load][1:], times[name, load][1:]
             ratios = [a / b for a, b in zip(theirs, ours, strict=True)]
             ratio = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}–{max(ratios):.2f})"
-            cells.append(
-                f"{n / statistics.median(ours):.0f} words/s" if name == "splusner" else ratio
-            )
-        print(f"| {name} | {' | '.join(cells)} | {int(peaks[name]) / 1e6:.0f} |", flush=True)
+            seconds = statistics.median(ours)
+            rate = f"{seconds:.1f} s" if task == "process" else f"{n / seconds:.0f} words/s"
+            cells.append(rate if name == "splusner" else ratio)
+        peak = "" if task == "process" else f"{int(peaks[name]) / 1e6:.0f}"
+        print(f"| {name} | {' | '.join(cells)} | {peak} |", flush=True)
 
 
 def main() -> None:
@@ -307,13 +207,14 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", type=Path, help="a trained model; the peers take its encoder")
     source.add_argument("--random-bert-large", action="store_true", help="random weights for all")
-    parser.add_argument("--data", type=Path, default=ROOT / "data", help="holds the two corpora")
+    parser.add_argument("--data", type=Path, default=HERE.parent / "data", help="holds the corpora")
+    parser.add_argument("--peer-python", help="a Python that has ONNX Runtime")
     parser.add_argument("--rounds", type=int, default=5)
-    optional = sorted({"predict", "train", *PREDICTORS, *TRAINERS} - {"splusner"})
-    parser.add_argument("--skip", nargs="+", default=[], choices=optional)
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS)
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--contend", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # for every contender
     with tempfile.TemporaryDirectory() as folder:
         args.work = args.work or Path(folder)
         if args.random_bert_large:
@@ -321,18 +222,22 @@ def main() -> None:
         else:
             args.encoder = sn.read_manifest(args.model)["settings"]["encoder"]
         if args.contend:
-            return contend(args)
-        prepare(args)
-        in_int8 = 0 < sn.read_manifest(args.model)["int8_bits"] <= sn.int8_bits(DEVICE)
+            return TASKS[args.contend[0]][args.contend[1]](args)
+        for corpus in CORPORA:
+            if (args.data / corpus / "sources.json").exists():
+                sn.download_missing(args.data / corpus, sn.SPLIT_NAMES)
+        loads = prepare(args)
         machine = torch.cuda.get_device_name() if GPU else f"{os.cpu_count()} cores"
-        print(f"{machine}, torch {torch.__version__}, bf16: {BF16}, splusner in int8: {in_int8}")
-        if "predict" not in args.skip:
-            calls = prediction_loads(args).items()
-            words = {load: sum(len(t.split()) for texts in c for t in texts) for load, c in calls}
-            compare(args, "predict", list(PREDICTORS), words)
-        for corpus in [] if "train" in args.skip else CORPORA:
-            n = sum(len(s.words) for s in sentences_of(args, corpus, "train", TRAINING_SENTENCES))
-            compare(args, corpus, list(TRAINERS), {"training": n})
+        print(f"{machine}, torch {torch.__version__}, bf16: {BF16}", end=", ")
+        print(f"VNNI: {sn.cpu_has('avx512_vnni')}, ours in {sn.Tagger.load(args.model).precision}")
+        for task in args.tasks:
+            words = {"one text": len(ONE_TEXT.split())}
+            if task == "predict":
+                words = {k: len([*t.split() for c in v for t in c]) for k, v in loads.items()}
+            elif task in CORPORA:
+                sentences = sentences_of(args, task, "train", TRAINING_SENTENCES)
+                words = {"training": sum(len(sentence.tokens) for sentence in sentences)}
+            compare(args, task, words)
 
 
 if __name__ == "__main__":

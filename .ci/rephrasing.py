@@ -1,47 +1,23 @@
 """Measure rephrasing with UDPipe as the parser, on gold and on predicted part-of-speech tags.
 
-    pip install ufal.udpipe
-    python .ci/rephrasing.py FOLDER --splits dev test
+    python .ci/rephrasing.py FOLDER --peer-python PYTHON --splits dev test
 
 FOLDER holds CoNLL-U splits with names in MISC. The first run trains UDPipe on the train split, and
-keeps it there as `udpipe.model`. With `--parse`, this script is a parser for `rephrase --parser`.
+keeps it there as `udpipe.model`. PYTHON is any Python that has ufal.udpipe.
 """
 
 import argparse
 import random
 import shlex
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-
-from ufal import udpipe
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import splusner as sn  # noqa: E402
 
 DRAWS = 2000
-
-
-def train_udpipe(treebank: Path, model: Path) -> None:
-    reader, trees = udpipe.InputFormat.newConlluInputFormat(), udpipe.Sentences()
-    reader.setText(treebank.read_text(encoding="utf-8"))
-    while reader.nextSentence(tree := udpipe.Sentence()):
-        trees.append(tree)
-    options = "none", "iterations=3;use_lemma=0;provide_lemma=0", "iterations=3"  # no tokenizer
-    error = udpipe.ProcessingError()
-    trained = udpipe.Trainer.train("morphodita_parsito", trees, udpipe.Sentences(), *options, error)
-    if error.occurred():
-        sys.exit(error.message)
-    model.write_bytes(trained)
-
-
-def parse(path: Path) -> None:
-    """Parse standard input, and tag it first unless it has tags."""
-    text, model = sys.stdin.buffer.read().decode(), udpipe.Model.load(str(path))
-    tagged = sn.parse_conllu(text.split("\n"), "the input")[0].rows[0][sn.UPOS] != "_"
-    tagger = udpipe.Pipeline.NONE if tagged else udpipe.Pipeline.DEFAULT
-    pipeline = udpipe.Pipeline(model, "conllu", tagger, udpipe.Pipeline.DEFAULT, "conllu")
-    sys.stdout.buffer.write(pipeline.process(text).encode())
 
 
 def read(folder: Path, split: str) -> list[sn.Tree]:
@@ -74,15 +50,14 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--splits", nargs="+", default=["test"], choices=["dev", "test"])
-    parser.add_argument("--parse", action="store_true", help="parse standard input, and stop")
+    parser.add_argument("--peer-python", required=True, help="a Python that has ufal.udpipe")
     args = parser.parse_args()
     model = args.folder / "udpipe.model"
-    if args.parse:
-        return parse(model)
+    udpipe = [args.peer_python, str(Path(__file__).with_name("udpipe_peer.py")), str(model)]
     training = read(args.folder, "train")
     if not model.exists():
-        train_udpipe(sn.find_split(args.folder, "train"), model)
-    command = shlex.join([sys.executable, __file__, str(args.folder), "--parse"])
+        subprocess.run([*udpipe, sn.find_split(args.folder, "train")], check=True)
+    command = shlex.join(udpipe)
     gold = [tree for split in args.splits for tree in read(args.folder, split)]
 
     print(
