@@ -52,7 +52,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from http.client import HTTPException
 from itertools import accumulate, batched, chain, count, groupby, islice, pairwise, tee, zip_longest
 from pathlib import Path
@@ -1033,6 +1033,29 @@ def make_empty_folder(folder: Path, but_for: str = "") -> None:
 # tokens, are split by the same rule, so that the model meets words one way in training and in use.
 # ==================================================================================================
 
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese are written without spaces.
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
+UNSPACED += "\U00020000-\U0003ffff"
+NEEDS_NO_SPACE = re.compile(f"[{UNSPACED}\u3001-\u303f\uff01-\uff65]")  # their punctuation too
+LETTER = rf"[\p{{L}}\p{{N}}--[{UNSPACED}]]"
+MARK = r"[\p{M}\u00ad\u200c\u200d]"  # accents, soft hyphens and joiners
+LINK = r"(?i:https?://|www\.)[-A-Za-z0-9_.~:/?#@!$&*+=%]*[-A-Za-z0-9_/#=]"
+EMAIL = rf"{LETTER}[{LETTER}_.+\-]{{0,63}}+@[{LETTER}\-]++(?:\.[{LETTER}\-]++)+"
+BREAK = r"(?P<line_end>[\t\n\v\f\r\x85\u2028\u2029]\s*)"  # a tab parts things as a line end does
+WORD = regex.compile(
+    rf"{LINK}|{EMAIL}|(?P<letters>{LETTER}[{LETTER}{MARK}]*)|[^\s\x1c-\x1f\ufeff]{MARK}*|{BREAK}",
+    regex.VERSION1,
+)
+TOKEN = regex.compile(rf"\S+|{BREAK}")
+BLANK_LINE = regex.compile(r"(?>\R)\s*?\R")
+JOINS = re.compile(
+    r"""(?<=\w) (?!['’]s\b) [-_'’./&] \w    # at the "-" of IL-2, but not the "'" of Ada's
+      | (?<=\w[-_'’./&]) \w                 # at the "2" of IL-2
+      | (?<=[@#]) \w                        # at the "ada" of @ada
+      | (?<=['’]) s\b                       # at the "s" of a lone 's""",
+    re.VERBOSE,
+)
+INNER_MARKS = frozenset("-_'’./&")  # these occur inside names, and add nothing to a span's width
 type Place = tuple[int, int]  # text[start:end]
 
 
@@ -1064,8 +1087,17 @@ class Document:
     def mention(self, entity: Entity) -> str:
         return self.text[entity.start : entity.end]
 
+    def places(self) -> list[Place]:
+        """Its tokens or, if it has none, its words."""
+        return self.tokens or [m.span() for m in WORD.finditer(self.text) if not m["line_end"]]
+
     def line_at(self, offset: int) -> int:
         return self.lines[min(bisect_left(self.tokens or [], (offset,)), len(self.lines) - 1)]
+
+
+def starting_in[E: (Span, Entity)](entities: Sequence[E], start: int, stop: int) -> Sequence[E]:
+    """Those of some sorted entities that start from `start` up to `stop`."""
+    return entities[bisect_left(entities, (start,)) : bisect_left(entities, (stop,))]
 
 
 def spans_of(entities: Iterable[Entity], places: Sequence[Place]) -> list[Span]:
@@ -1074,31 +1106,6 @@ def spans_of(entities: Iterable[Entity], places: Sequence[Place]) -> list[Span]:
     last = {end: i for i, (_, end) in enumerate(places)}
     whole = [e for e in entities if e.start in first and e.end in last]
     return [Span(first[e.start], last[e.end], e.label, e.score) for e in whole]
-
-
-# Thai, Lao, Burmese, Khmer, Japanese and Chinese are written without spaces.
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
-UNSPACED += "\U00020000-\U0003ffff"
-NEEDS_NO_SPACE = re.compile(f"[{UNSPACED}\u3001-\u303f\uff01-\uff65]")  # their punctuation too
-LETTER = rf"[\p{{L}}\p{{N}}--[{UNSPACED}]]"
-MARK = r"[\p{M}\u00ad\u200c\u200d]"  # accents, soft hyphens and joiners
-LINK = r"(?i:https?://|www\.)[-A-Za-z0-9_.~:/?#@!$&*+=%]*[-A-Za-z0-9_/#=]"
-EMAIL = rf"{LETTER}[{LETTER}_.+\-]{{0,63}}+@[{LETTER}\-]++(?:\.[{LETTER}\-]++)+"
-BREAK = r"(?P<line_end>[\t\n\v\f\r\x85\u2028\u2029]\s*)"  # a tab parts things as a line end does
-WORD = regex.compile(
-    rf"{LINK}|{EMAIL}|(?P<letters>{LETTER}[{LETTER}{MARK}]*)|[^\s\x1c-\x1f\ufeff]{MARK}*|{BREAK}",
-    regex.VERSION1,
-)
-TOKEN = regex.compile(rf"\S+|{BREAK}")
-BLANK_LINE = regex.compile(r"(?>\R)\s*?\R")
-JOINS = re.compile(
-    r"""(?<=\w) (?!['’]s\b) [-_'’./&] \w    # at the "-" of IL-2, but not the "'" of Ada's
-      | (?<=\w[-_'’./&]) \w                 # at the "2" of IL-2
-      | (?<=[@#]) \w                        # at the "ada" of @ada
-      | (?<=['’]) s\b                       # at the "s" of a lone 's""",
-    re.VERBOSE,
-)
-INNER_MARKS = frozenset("-_'’./&")  # these occur inside names, and add nothing to a span's width
 
 
 @dataclass(slots=True)
@@ -1212,10 +1219,8 @@ def training_sentences(documents: Iterable[Document], splitting: Splitting) -> I
         else:
             parts = [list(split_tokens(document.text, document.tokens, splitting, whole=False))]
         for words in filter(None, parts):
-            low, high = (
-                bisect_left(document.entities, (i,)) for i in (words[0].start, words[-1].end + 1)
-            )
-            spans = spans_of(document.entities[low:high], [(w.start, w.end) for w in words])
+            entities = starting_in(document.entities, words[0].start, words[-1].end + 1)
+            spans = spans_of(entities, [(word.start, word.end) for word in words])
             named = {i for span in spans for i in range(span.first, span.last + 1)}
             for i, word in enumerate(words):
                 # A corpus that tags the token "@ada" as O has said nothing of "ada" alone.
@@ -1260,8 +1265,7 @@ def cut_to_fit(sentences: Iterable[Sentence], reader: Reader) -> Iterator[Senten
     for sentence in sentences:
         for first, words, *_ in windows(sentence.words, reader):
             stop = first + len(words)
-            low, high = (bisect_left(sentence.entities, (i,)) for i in (first, stop))
-            inside = [entity for entity in sentence.entities[low:high] if entity.last < stop]
+            inside = [e for e in starting_in(sentence.entities, first, stop) if e.last < stop]
             yield Sentence(words, [entity.shifted(-first) for entity in inside])
 
 
@@ -1343,13 +1347,18 @@ def split_cells(lines: Sequence[str]) -> list[list[str]]:
     paired = all(re.fullmatch('"([^"]|"")*+"', cell) for cell in quotes)
     needed = any(re.search('[",;]|^(O|[BI]-.+)$', cell[1:-1]) for cell in quotes)
     rows = []
-    for line in lines:
+    for number, line in enumerate(lines, 1):
         if mark == "\t" and "\t" not in line.rstrip():
             cells = re.findall("[^ ]+", line.rstrip())
             if len(cells) == 1 and line.startswith(" "):
                 cells.insert(0, "")  # the word is a space
         elif '"' in line and (mark != "\t" or (paired and needed)):
-            [cells] = csv.reader([line], delimiter=mark, skipinitialspace=True)
+            try:
+                [cells] = csv.reader(
+                    [line.strip(" ")], delimiter=mark, skipinitialspace=True, strict=True
+                )
+            except csv.Error as error:
+                raise BadLine(number, f"a quoted cell must close on its line ({error})") from None
         else:
             cells = line.split(mark)
         rows.append([cell.strip() or cell.strip(" ") for cell in cells])  # a word may be a \xa0
@@ -1363,8 +1372,13 @@ class Table:
     starts: set[int]  # the rows that follow a blank line
     skipped: Counter[str]
 
-    def column(self, i: int) -> list[str]:
-        return [cells[i] for cells in self.rows.values()]
+    @cached_property
+    def columns(self) -> list[tuple[str, ...]]:
+        return list(zip(*self.rows.values(), strict=True))
+
+    def headed(self, heading: re.Pattern[str]) -> list[int]:
+        names = self.header[: len(self.columns)]
+        return [i for i, name in enumerate(names) if heading.fullmatch(name)]
 
 
 def find_header(rows: Mapping[int, list[str]]) -> int:
@@ -1426,9 +1440,9 @@ def parse_table(lines: Sequence[str]) -> Table:
     return table
 
 
-def tag_columns(table: Table, columns: Sequence[Sequence[str]]) -> list[int]:
+def tag_columns(table: Table) -> list[int]:
     """The columns that are meant as tags, since most of their cells are. All will have to be."""
-    options = []
+    columns, options = table.columns, []
     for i, column in enumerate(columns):
         n_tags = sum(1 for cell in column if TAG.fullmatch(cell))
         n_tags += n_tags and column.count("-") + column.count("_")  # these may stand for O
@@ -1437,13 +1451,12 @@ def tag_columns(table: Table, columns: Sequence[Sequence[str]]) -> list[int]:
             options.append(i)
     if options[1:] and options[0] == 0 and not all(map(TAG.fullmatch, columns[0])):
         del options[0]  # words, some of which look like tags
-    headed = [i for i, name in enumerate(table.header) if TAG_HEADING.fullmatch(name)]
     last = [len(columns) - 1] if {"O", "o", "0"}.intersection(columns[-1]) else []
-    return options or [i for i in headed if i < len(columns)] or last
+    return options or table.headed(TAG_HEADING) or last
 
 
-def the_tag_column(table: Table, columns: Sequence[Sequence[str]], predicted: bool) -> int:
-    options = tag_columns(table, columns)
+def the_tag_column(table: Table, predicted: bool) -> int:
+    columns, options = table.columns, tag_columns(table)
     if not options or len(columns) == 1:
         if len(columns) > 1:  # the last column may show the true cause
             cells = zip(table.rows, columns[-1], strict=True)
@@ -1465,23 +1478,24 @@ def is_id(column: Sequence[str]) -> bool:
     return all(cell in ("", "-", "_") or re.search(r"\d", cell) for cell in set(column))
 
 
-def the_word_column(table: Table, columns: Sequence[Sequence[str]], tag: int) -> int:
+def the_word_column(table: Table, tag: int) -> int:
     """The one that is headed so, or the first that holds neither IDs nor one value a sentence."""
+    columns = table.columns
     others = [i for i in range(len(columns)) if i != tag]
-    headed = [i for i, name in enumerate(table.header) if WORD_HEADING.fullmatch(name)]
+    headed = [i for i in table.headed(WORD_HEADING) if i != tag and any(columns[i])]
     steps = [(a, b) for a, b in pairwise(table.rows) if b not in table.starts]
     wordy = [i for i in others if not is_id(columns[i])]
     varied = [i for i in wordy if any(table.rows[a][i] != table.rows[b][i] for a, b in steps)]
     lettered = [i for i in others if any(map(str.isalpha, "".join(columns[i])))]  # such as "M8"
-    for i in chain(sorted(headed, key=lambda i: i not in varied), varied, wordy, lettered):
-        if i != tag and i < len(columns):
-            return i
-    raise InputError("no column holds words; if they are all numbers, give --columns WORD,TAG")
+    headed.sort(key=lambda i: table.header[i].lower() == "text")  # that may be the whole sentence
+    if not (options := headed or varied or wordy or lettered):
+        raise InputError("no column holds words; if they are all numbers, give --columns WORD,TAG")
+    return options[0]
 
 
 def numbered_starts(table: Table, i: int, headed: bool) -> list[int]:
     """The lines at which column i begins a sentence, as it numbers either sentences or words."""
-    ids = table.column(i)
+    ids = list(table.columns[i])
     for row in range(1, len(ids)):
         ids[row] = ids[row] or ids[row - 1]  # a spreadsheet may give a number only once
     cells = dict(zip(table.rows, ids, strict=True))
@@ -1507,7 +1521,7 @@ def numbered_starts(table: Table, i: int, headed: bool) -> list[int]:
 
 def read_table(lines: Sequence[str], given: str, predicted: bool) -> tuple[list[Tagged], str]:
     table = parse_table(lines)
-    if not (columns := list(zip(*table.rows.values(), strict=True))):
+    if not (columns := table.columns):
         return [], "a table"
     if given:
         if not re.fullmatch(r"-?[1-9]\d*,-?[1-9]\d*", given):
@@ -1516,18 +1530,14 @@ def read_table(lines: Sequence[str], given: str, predicted: bool) -> tuple[list[
         if word == tag or not (0 <= word < len(columns) and 0 <= tag < len(columns)):
             raise InputError(f"--columns must name two of its {len(columns)} column(s)")
     else:
-        tag = the_tag_column(table, columns, predicted)
-        word = the_word_column(table, columns, tag)
+        tag = the_tag_column(table, predicted)
+        word = the_word_column(table, tag)
 
-    headed = [
-        i for i, name in enumerate(table.header[: len(columns)]) if ID_HEADING.fullmatch(name)
-    ]
+    headed = table.headed(ID_HEADING)
     unheaded = [i for i in range(word) if i != tag and is_id(columns[i])]
     if any(table.header[i].lower().startswith("sent") for i in headed):
         unheaded = []
-    starts = table.starts.union(
-        *(numbered_starts(table, i, i in headed) for i in headed + unheaded)
-    )
+    starts = table.starts | {*numbered_starts(table, i, i in headed) for i in headed + unheaded}
     numbers = list(table.rows)
     cuts = [i for i, number in enumerate(numbers) if number in starts]
     parts = [slice(*pair) for pair in pairwise([*cuts, len(numbers)])]
@@ -1596,7 +1606,7 @@ def in_characters(text: str, entities: list[Entity], unit: str, line: int) -> li
     moved = [e._replace(start=index.get(e.start, -1), end=index.get(e.end, -1)) for e in entities]
     if unit == "utf-16":
         return moved
-    places = [match.span() for match in WORD.finditer(text)]
+    places = Document(text).places()
     if len(spans_of(moved, places)) > len(spans_of(entities, places)):
         advice = "give --offsets utf-16 if they do, and --offsets characters if not"
         raise BadLine(line, f"the offsets seem to count UTF-16 units: {advice}")
@@ -1664,20 +1674,22 @@ def text_document(text: str, items: list[Any], reading: Reading, line: int) -> D
 
 def read_json_records(text: str, reading: Reading) -> tuple[list[Document], str]:
     tagged, documents, keys_used, skipped = [], [], set(), 0
+    wanted = '"tokens" with "ner_tags", or "text" with a list of "entities"'
     for line, record in json_records(text):
         match record:
             case [str(text), dict(annotations)]:  # spaCy's pair
                 record = {"text": text, **annotations}
-        lists = {k: v for k, v in record.items() if type(v) is list} if type(record) is dict else {}
+        if type(record) is not dict:
+            raise BadLine(line, f"a record needs {wanted}")
+        lists = {key: value for key, value in record.items() if type(value) is list}
         word_key = next((k for k in ("tokens", "words") if k in lists), "")
         tag_key = next((k for k in ("ner_tags", "tags", "labels") if k in lists), "")
         key = next((k for k in ("entities", "spans", "label", "labels") if k in lists), "")
         words, tags = lists.get(word_key, [None]), lists.get(tag_key, [None])
-        has_text = type(record) is dict and type(record.get("text")) is str
-        has_tokens = {*map(type, words + tags)} <= {str, int}
-        if (has_text or has_tokens) and (
-            record.get("answer", "accept") != "accept" or not words + tags
-        ):
+        has_text = type(record.get("text")) is str
+        has_tokens = words + tags and {*map(type, words + tags)} <= {str, int}
+        is_empty = words == tags == [] and not (has_text and record["text"])
+        if is_empty or record.get("answer", "accept") != "accept":
             skipped += 1
         elif has_tokens and not (has_text and key == "entities"):
             if len(words) != len(tags):
@@ -1688,7 +1700,6 @@ def read_json_records(text: str, reading: Reading) -> tuple[list[Document], str]
             documents.append(text_document(record["text"], lists.get(key, []), reading, line))
             keys_used.add(f'"text" and "{key or "spans"}"')
         else:
-            wanted = '"tokens" with "ner_tags", or "text" with a list of "entities"'
             raise BadLine(line, f"a record needs {wanted}")
     documents += tagged_documents(tagged, reading)
     how = f"JSON with {', and '.join(sorted(keys_used))}"
@@ -1718,7 +1729,7 @@ def parse_documents(
             numbers = [number for number, cells in tree.lines.items() if cells[ID].isdecimal()]
             tagged.append(Tagged(numbers, tree.words, misc_tags(tree.rows)))
     try:
-        with blaming(str(path), csv.Error):
+        with blaming(str(path)):
             if re.match(r'\s*+([\[{]\s*+)++"([^"\t\n\\]|\\.)*+"\s*[:,\]]', text):
                 documents, how = read_json_records(text, reading)
             else:
@@ -1750,7 +1761,7 @@ def as_json(document: Document, entities: Iterable[Entity]) -> Json:
 
 
 def words_and_tags(document: Document) -> tuple[list[str], list[str]]:
-    tokens = document.tokens or []
+    tokens = document.places()
     tags = [NO_ENTITY] * len(tokens)
     for first, last, label, _ in spans_of(document.entities, tokens):
         tags[first : last + 1] = [f"B-{label}"] + [f"I-{label}"] * (last - first)
@@ -2013,9 +2024,8 @@ class PackedLayer(nn.Module):
 
     def attend(self, qkv: Tensor, length: int, apart: Tensor | None) -> Tensor:
         """Attention within rows of one length, but not between subwords that are `apart`."""
-        q, k, v = (
-            qkv.unflatten(0, (-1, length)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        )
+        by_row = qkv.view(len(qkv) // length, length, 3, self.heads, -1)
+        q, k, v = by_row.permute(2, 0, 3, 1, 4).unbind()  # [rows, heads, length, head size] each
         if qkv.is_cpu and not qkv.requires_grad and apart is None:
             attended = fn.scaled_dot_product_attention(q, k, v)
         else:  # the fused call has a slow backward pass on a CPU, and plans each shape on a GPU
@@ -2221,20 +2231,26 @@ def to_int8(model: SpanModel, bits: int) -> None:
             model.set_submodule(name, Int8Linear(layer, samples[layer], bits))
 
 
-def fastest_float(model: SpanModel) -> str:
-    """bf16 where the encoder runs in it and the hardware has it, as emulation is slow."""
+@torch.no_grad()
+def choose_float(model: SpanModel, precision: str) -> str:
+    """For auto, bf16 if the hardware has it, as emulation is slow, and the encoder runs in it."""
     device = model.device
     if device.type == "cuda":
         has_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
     else:
         has_bf16 = device.type == "cpu" and cpu_has("avx512_bf16")
-    if has_bf16 and not isinstance(model.encoder.network, PackedBert):
+    fastest = "bf16" if has_bf16 else "fp32"
+    chosen = fastest if precision == "auto" else precision
+    if not isinstance(model.encoder.network, PackedBert):  # an encoder that cannot run fails now
+        ids = torch.tensor([model.reader.row(SAMPLE)], device=device)
         try:
-            with torch.autocast(device.type, torch.bfloat16):
-                likely_spans(model, [SAMPLE], None)
-        except RuntimeError:
-            return "fp32"
-    return "bf16" if has_bf16 else "fp32"
+            with torch.autocast(device.type, torch.bfloat16, enabled=chosen == "bf16"):
+                model.encoder(ids, torch.ones_like(ids))
+        except (RuntimeError, ValueError) as error:
+            if precision == "auto":
+                return choose_float(model, "fp32")
+            raise InputError(f"the encoder does not run in {chosen}: {error}") from error
+    return chosen
 
 
 # ==================================================================================================
@@ -2290,7 +2306,8 @@ def pretrained_encoder(name: str) -> BoundedEncoder:
 
 
 def saved_encoder(folder: Path, weights: Mapping[str, Tensor]) -> BoundedEncoder:
-    layout = read_json(folder / "config.json")
+    layout, prefix = read_json(folder / "config.json"), re.compile(r"^encoder\.(network\.)?")
+    weights = {prefix.sub("", name): w for name, w in weights.items() if prefix.match(name)}
     if is_packable(layout):
         return BoundedEncoder(PackedBert(layout, weights), layout)
     settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -2303,6 +2320,12 @@ def saved_tokenizer(folder: Path, splitting: Splitting) -> WordTokenizer:
     with blaming("tokenizer.json", Exception):  # tokenizers raises nothing narrower
         backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     return WordTokenizer(backend, read_json(folder / "tokenizer_config.json"), splitting)
+
+
+def span_model(
+    encoder: BoundedEncoder, tokenizer: WordTokenizer, labels: list[str], config: Config
+) -> SpanModel:
+    return SpanModel(encoder, Reader(tokenizer, labels, config.max_width, config.window), config)
 
 
 def read_manifest(folder: Path) -> Json:
@@ -2500,17 +2523,9 @@ class Tagger:
             with blaming(f"cannot open the model in {folder}", *kinds):
                 manifest, weights = read_checkpoint(folder)
                 config, labels = Config(**manifest["settings"]), manifest["labels"]
-                reader = Reader(
-                    saved_tokenizer(folder, config), labels, config.max_width, config.window
-                )
-                own = {k: w for k, w in weights.items() if not k.startswith("encoder.")}
-                inner = {
-                    re.sub(r"^encoder\.(network\.)?", "", k): w
-                    for k, w in weights.items()
-                    if k not in own
-                }
-                encoder = saved_encoder(folder, inner)
-            model = SpanModel(encoder, reader, config)
+                encoder, tokenizer = saved_encoder(folder, weights), saved_tokenizer(folder, config)
+            model = span_model(encoder, tokenizer, labels, config)
+        own = {name: weight for name, weight in weights.items() if not name.startswith("encoder.")}
         with blaming(f"the weights in {folder} do not fit `SpanModel` as it is now", RuntimeError):
             model.load_state_dict(encoder.state_dict(prefix="encoder.") | own, assign=True)
         tagger = cls(model.to(place).eval(), config, manifest["templates"])
@@ -2524,16 +2539,15 @@ class Tagger:
 
     def set_precision(self, precision: str) -> None:
         model, bits = self.model, int8_bits(self.model.device)
-        if precision == "auto":
-            precision = "int8" if 0 < self.int8_bits <= bits else fastest_float(model)
-        if precision not in ("fp32", "bf16", "int8"):
+        if precision not in ("auto", "fp32", "bf16", "int8"):
             raise InputError("--precision must be auto, fp32, bf16 or int8")
-        if precision == "int8":
-            if not bits:
-                raise InputError(
-                    f"int8 runs only on an x86 CPU with AVX2, not on this {model.device}"
-                )
+        if precision == "int8" and not bits:
+            raise InputError(f"int8 runs only on an x86 CPU with AVX2, not on this {model.device}")
+        if precision == "int8" or (precision == "auto" and 0 < self.int8_bits <= bits):
+            precision = "int8"
             to_int8(model, bits)
+        else:
+            precision = choose_float(model, precision)
         for layer in model.encoder.modules() if precision == "bf16" else ():
             if isinstance(layer, nn.Linear):
                 layer.bfloat16()  # once, where autocast would do it for each batch
@@ -2585,10 +2599,8 @@ def paragraphs(document: Document, gap: regex.Pattern[str]) -> Iterator[Document
     within = {i for e in document.entities for i in range(e.start + 1, e.end)}
     starts = sorted({start for start, _ in passages(document.text, gap)} - within | {0})
     for start, stop in pairwise([*starts, len(document.text)]):
-        low, high = (bisect_left(document.entities, (i,)) for i in (start, stop))
-        entities = [
-            Entity(e.start - start, e.end - start, e.label) for e in document.entities[low:high]
-        ]
+        inside = starting_in(document.entities, start, stop)
+        entities = [Entity(e.start - start, e.end - start, e.label) for e in inside]
         if document.text[start:stop].strip():
             yield Document(document.text[start:stop], entities, None, document.lines)
 
@@ -2631,16 +2643,16 @@ def with_unmarked_types(saved: Tagger, documents: Sequence[Document]) -> list[Do
     ]
 
 
-def inherited_model(saved: Tagger, reader: Reader, config: Config) -> SpanModel:
-    """A model that starts with all that a saved one knows of the reader's labels and widths."""
-    model = SpanModel(saved.model.encoder, reader, config)
+def inherited_model(saved: Tagger, labels: list[str], config: Config) -> SpanModel:
+    """A model that starts with all that a saved one knows of these labels."""
+    model = span_model(saved.model.encoder, saved.model.reader.tokenizer, labels, config)
     weights, fresh = saved.model.state_dict(), model.state_dict()
-    lengths = torch.arange(reader.max_width).clamp(max=saved.config.max_width - 1)
+    lengths = torch.arange(config.max_width).clamp(max=saved.config.max_width - 1)
     weights["length.weight"] = weights["length.weight"][lengths]
     for name in "output.weight", "output.bias":
         for row, label in enumerate(saved.labels):
-            if label in reader.labels:
-                fresh[name][reader.labels.index(label)] = weights[name][row]
+            if label in labels:
+                fresh[name][labels.index(label)] = weights[name][row]
         weights[name] = fresh[name]
     model.load_state_dict(weights)
     return model
@@ -2668,26 +2680,21 @@ def new_tagger(
     config: Config, documents: Sequence[Document], saved: Tagger | None = None
 ) -> Tagger:
     """A model that is ready to be trained on these documents."""
-    config, types = fitted_config(config, documents, saved), set(types_of(documents))
+    config = fitted_config(config, documents, saved)
+    types = set(labels_of(training_sentences(documents, config))[1:])
     if saved:
         if not types.isdisjoint(saved.labels):  # otherwise it is a new task
             types |= set(saved.labels[1:])
-        labels = [NO_ENTITY, *sorted(types)]
-        reader = Reader(saved.model.reader.tokenizer, labels, config.max_width, config.window)
-        model = inherited_model(saved, reader, config)
+        model = inherited_model(saved, [NO_ENTITY, *sorted(types)], config)
     else:
         with blaming(f"cannot use the encoder {config.encoder}", ValueError, ImportError):
             encoder, tokenizer = pretrained_encoder(config.encoder), pretrained_tokenizer(config)
         positions = encoder.layout.get("max_position_embeddings", 512)
         positions -= max(first_position(encoder.layout), 2)  # RoBERTa's kin skip two, as it does
         config = replace(config, window=min(config.window, positions))
-        labels = labels_of(training_sentences(documents, config))
-        model = SpanModel(
-            encoder, Reader(tokenizer, labels, config.max_width, config.window), config
-        )
+        model = span_model(encoder, tokenizer, [NO_ENTITY, *sorted(types)], config)
     model.to(choose_device(config.device)).eval()
-    precision = fastest_float(model) if config.precision == "auto" else config.precision
-    return Tagger(model, config, precision=precision)
+    return Tagger(model, config, precision=choose_float(model, config.precision))
 
 
 def training_examples(documents: Sequence[Document], tagger: Tagger) -> list[Sentence]:
@@ -2727,10 +2734,9 @@ def repeatable(device: torch.device) -> Iterator[None]:
     mode, fill = torch.get_deterministic_debug_mode(), filling.fill_uninitialized_memory  # type: ignore[attr-defined]
     torch.set_deterministic_debug_mode(mode or "warn")
     filling.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    devices = [] if device.type == "cpu" else [device]
     try:
-        with torch.random.fork_rng(
-            [] if device.type == "cpu" else [device], device_type=device.type
-        ):
+        with torch.random.fork_rng(devices, device_type=device.type):
             yield
     finally:
         torch.set_deterministic_debug_mode(mode)
@@ -2819,8 +2825,9 @@ def save_run(run: Run, folder: Path, parts: Mapping[str, Any]) -> float:
     return began + 20 * math.floor(time.monotonic() - began)
 
 
-def epoch_line(tagger: Tagger, history: Sequence[Mapping[str, float]], split: str) -> str:
+def epoch_line(tagger: Tagger, history: Sequence[Mapping[str, float]], corpus: Corpus) -> str:
     log, config = history[-1], tagger.config
+    split = "training" if corpus["dev"] is corpus["train"] else "dev"
     line = f"Epoch {len(history)}: L1 {log['l1']:.3f}"
     if config.method == "splusner":
         n_false = min(config.contrast_labels or math.inf, len(tagger.labels) - 1)
@@ -2849,11 +2856,7 @@ def run_epochs(
             if goes_on and is_last:
                 blend(tagger, old, corpus)
             log["dev_f1"] = tagger.score(corpus["dev"])["f1"]
-            note(
-                epoch_line(
-                    tagger, history, "training" if corpus["dev"] is corpus["train"] else "dev"
-                )
-            )
+            note(epoch_line(tagger, history, corpus))
             due = is_last or time.monotonic() >= next_save
             is_best = log["dev_f1"] >= max(past["dev_f1"] for past in history)
             if is_best if dev_decides else due:
@@ -2871,7 +2874,7 @@ def final_scores(folder: Path, corpus: Corpus, tagger: Tagger, dev_f1: float) ->
     scores["dev_is_train"] = corpus["dev"] is corpus["train"]
     if n_entities >= ENOUGH_ENTITIES and (bits := int8_bits(tagger.model.device)):
         scores["dev_f1_int8"] = Tagger.load(folder, device, "int8").score(corpus["dev"])["f1"]
-        is_safe = scores["dev_f1_int8"] >= dev_f1 - 0.005
+        is_safe = scores["dev_f1_int8"] >= dev_f1 - 0.003
         write_json(folder / MANIFEST, read_manifest(folder) | {"int8_bits": bits if is_safe else 0})
     if tagger.config.test and "test" in corpus:
         scores["test"] = Tagger.load(folder, device).score(corpus["test"], corpus["train"])
@@ -3178,8 +3181,8 @@ def disguised(gold: Sequence[Document], shares: tuple[int, int, int]) -> Iterato
     """Part I's `disguise`, on pieces that spell each text exactly, and on every name."""
     all_cuts, sentences = [], []
     for document in gold:
-        places = document.tokens or [match.span() for match in WORD.finditer(document.text)]
-        cuts = sorted({0, len(document.text)}.union(*places, *(e[:2] for e in document.entities)))
+        places = [(0, len(document.text)), *document.places(), *(e[:2] for e in document.entities)]
+        cuts = sorted({*place for place in places})
         pieces = [Word(document.text[start:end], space="") for start, end in pairwise(cuts)]
         sentences.append(Sentence(pieces, spans_of(document.entities, list(pairwise(cuts)))))
         all_cuts.append(cuts)
@@ -3308,11 +3311,9 @@ def show_stats(corpus: Corpus, as_json: bool) -> None:
     for split, documents in corpus.items():
         first = next((d for d in documents if d.entities), documents[0])
         mentions, held_out = mentions_of(documents), "train" in corpus and split != "train"
-        raw = [m for d in documents if d.tokens is None for m in WORD.finditer(d.text)]
         stats[split] = {
             "sentences": len(documents),
-            "words": sum(len(d.tokens or ()) for d in documents)
-            + sum(not m["line_end"] for m in raw),
+            "words": sum(len(document.places()) for document in documents),
             "entities": types_of(documents).total(),
             "mentions": len(mentions),
             "ooe_rate": ooe_rate(mentions, mentions_of(corpus["train"])) if held_out else None,
@@ -3442,11 +3443,9 @@ def run_evaluate(args: argparse.Namespace) -> None:
         check_shared_types(gold, tagger.labels, "the data")
         found = list(tagger.find(gold, args.threshold))
     if args.write:
-        text, _ = format_documents(
-            [replace(d, entities=e) for d, e in zip(gold, found, strict=True)]
-        )
+        predicted = [replace(d, entities=e) for d, e in zip(gold, found, strict=True)]
         with replacing(args.write) as draft:
-            draft.write_text(text, args.encoding)
+            draft.write_text(format_documents(predicted)[0], args.encoding)
     scores = evaluate(gold, found, corpus.get("train", ()))
     report = [score_table(scores)]
     if args.robustness:
@@ -3478,9 +3477,8 @@ def document_inputs(args: argparse.Namespace, skip: Callable[[object], None]) ->
     for given in args.document:
         paths = [given]
         if given.is_dir():
-            paths = sorted(
-                root / name for root, _, names in given.walk(on_error=skip) for name in names
-            )
+            folders = given.walk(on_error=skip)
+            paths = sorted(root / name for root, _, names in folders for name in names)
             if not paths:
                 skip(f"{given} holds no file")
         for path in paths:
@@ -3504,9 +3502,8 @@ def line_inputs(path: Path, encoding: str, skip: Callable[[object], None]) -> It
             elif line.strip():
                 try:
                     record = json.loads(line)
-                    yield Input(
-                        Document(require_text(record["text"], "")), str(path), number, record
-                    )
+                    text = require_text(record["text"], "it")
+                    yield Input(Document(text), str(path), number, record)
                 except ValueError, LookupError, TypeError, RecursionError:
                     skip(f'{path}, line {number}: expected a JSON object with a string as "text"')
     except InputError as error:
@@ -3595,8 +3592,9 @@ def run_rephrase(args: argparse.Namespace) -> None:
         source = "the model" if use_model else "MISC"
         if tagger and use_model:
             documents = [Document.of_tokens(tree.words) for tree in trees]
-            tokens = [document.tokens or [] for document in documents]
-            found = map(spans_of, tagger.find(documents), tokens, strict=True)
+            found = map(
+                spans_of, tagger.find(documents), map(Document.places, documents), strict=True
+            )
             trees = [replace(t, entities=spans) for t, spans in zip(trees, found, strict=True)]
         elif not any(ENTITY_TAG.search(row[MISC]) for tree in trees for row in tree.rows):
             raise InputError(f"{path} has no entity tags, such as NE=B-PER, in MISC: give --model")
