@@ -669,8 +669,8 @@ def laid_out(
         text = wrapped(text, rng.choice([[LINE_END], [LINE_END, Word(">")]]), rng)
     if rng.random() < 0.15:
         text = joined(rng.sample([text, name_list(names, rng)], 2), [LINE_END])
-    if rng.random() < 0.12:
-        case = str.upper if rng.random() < 0.75 else str.capitalize
+    if rng.random() < 0.18:
+        case = str.upper if rng.random() < 0.85 else str.capitalize
         text = Sentence(recased(text.words, case), text.entities)
     return text
 
