@@ -2007,7 +2007,12 @@ class Encoded(NamedTuple):
     last_hidden_state: Tensor  # [B, T, d]
 
 
-class LinearGelu(nn.Linear):
+class LoadedLinear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Its weights will be loaded, so drawing random ones would only take time."""
+
+
+class LinearGelu(LoadedLinear):
     def forward(self, input: Tensor) -> Tensor:
         return fn.gelu(super().forward(input))
 
@@ -2018,8 +2023,8 @@ class PackedLayer(nn.Module):
     def __init__(self, d: int, inner: int, heads: int, dropout: float, eps: float) -> None:
         super().__init__()
         self.heads, self.dropout = heads, nn.Dropout(dropout)
-        self.qkv, self.mix = nn.Linear(d, 3 * d), nn.Linear(d, d)
-        self.up, self.down = LinearGelu(d, inner), nn.Linear(inner, d)
+        self.qkv, self.mix = LoadedLinear(d, 3 * d), LoadedLinear(d, d)
+        self.up, self.down = LinearGelu(d, inner), LoadedLinear(inner, d)
         self.norm_1, self.norm_2 = nn.LayerNorm(d, eps), nn.LayerNorm(d, eps)
 
     def attend(self, qkv: Tensor, length: int, apart: Tensor | None) -> Tensor:
@@ -2092,10 +2097,10 @@ class PackedBert(nn.Module):
         self.positions = embedding(ours["positions.weight"])
         types = ours.get("token_types.weight")
         self.token_types = None if types is None else embedding(types)
-        with torch.device("meta"):  # the weights exist already, so make none
-            self.norm, self.dropout = nn.LayerNorm(d, eps), nn.Dropout(dropout)
-            layers = [PackedLayer(d, inner, heads, dropout, eps) for _ in range(depth)]
-        self.layers = nn.ModuleList(layers)
+        self.norm, self.dropout = nn.LayerNorm(d, eps), nn.Dropout(dropout)
+        self.layers = nn.ModuleList(
+            PackedLayer(d, inner, heads, dropout, eps) for _ in range(depth)
+        )
         self.load_state_dict(ours, assign=True)
 
     def get_input_embeddings(self) -> nn.Module:
@@ -2161,6 +2166,12 @@ def int8_product(
     return lambda x: onednn.qlinear_pointwise.default(x, 1.0, 128, *matrix, *result)
 
 
+def row_scales(x: Tensor, top: int) -> Tensor:
+    """What each row must be divided by for its largest number to be `top`."""
+    largest = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True))
+    return largest.clamp_(min=1e-6).div_(top)
+
+
 class Int8Linear(nn.Module):
     """A linear layer as a product of 8-bit integers, for tagging on a CPU.
 
@@ -2182,9 +2193,10 @@ class Int8Linear(nn.Module):
         self.gain = (size / size.median()).clamp(min=1).rsqrt()
         if self.gelu:
             self.gain *= 127 / (1.2 * (sample * self.gain).abs().max())  # 1.2: room to spare
-        weight = linear.weight / self.gain
-        scale = weight.abs().amax(dim=1).clamp(min=1e-6) / (2 ** (bits - 1) - 1)
-        integers = weight.div_(scale[:, None]).round_().to(torch.int8)
+        weight = linear.weight * (1 / self.gain)
+        scale = row_scales(weight, top=2 ** (bits - 1) - 1)
+        integers = weight.mul_(1 / scale).round_().to(torch.int8)
+        scale = scale.flatten()
         self.offset = torch.zeros_like(scale) if linear.bias is None else linear.bias.data.clone()
         self.multiply = int8_product(integers, scale, self.offset if self.gelu else None, self.gelu)
 
@@ -2193,9 +2205,8 @@ class Int8Linear(nn.Module):
             scaled = torch.addcmul(self.ZERO, x, self.gain).clamp_(1, 255)
             return self.multiply(scaled.to(torch.uint8))
         scaled = x * self.gain
-        largest = torch.maximum(scaled.amax(-1, keepdim=True), -scaled.amin(-1, keepdim=True))
-        scale = largest.clamp_(min=1e-6).div_(127)
-        y = self.multiply(torch.addcdiv(self.ZERO, scaled, scale, out=scaled).to(torch.uint8))
+        scale = row_scales(scaled, top=127)
+        y = self.multiply(scaled.mul_(scale.reciprocal()).add_(self.ZERO).to(torch.uint8))
         return torch.addcmul(self.offset, y, scale, out=y)
 
 

@@ -1212,6 +1212,7 @@ def test_a_link_costs_two_subwords(untrained):
 def test_int8_keeps_small_features_beside_a_huge_one_whatever_the_batch(kind):
     torch.manual_seed(0)
     linear, x = kind(64, 32), torch.randn(2, 400, 64)
+    torch.nn.Linear.reset_parameters(linear)
     x[..., 5] += 60
     linear.weight[:, 5] /= 60
     int8, expected = sn.Int8Linear(linear, x[0], sn.int8_bits(CPU)), linear(x[1])
