@@ -954,8 +954,6 @@ def blaming(what: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        if isinstance(error.__context__, KeyboardInterrupt):  # a library tripped over Ctrl-C
-            raise error.__context__ from None
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         reason = f"no {cause}" if isinstance(cause, KeyError) else str(cause)
         raise InputError(f"{what}: {' '.join(reason.split())[:400]}") from error
@@ -2790,21 +2788,30 @@ def run_epoch(
     return train_epoch(model, bar, schedule, config, random.Random(seed), tagger.templates, bf16)
 
 
+def copy_of_weights(model: SpanModel) -> dict[str, Tensor]:
+    return {name: weight.detach().clone() for name, weight in model.named_parameters()}
+
+
 def blend(tagger: Tagger, old: Mapping[str, Tensor], corpus: Corpus) -> None:
     """Move the weights from a saved model's towards the trained ones only as far as is needed.
 
     A few corrections are learnt at the cost of much else, and a point between the two models keeps
     most of both. Of the points that have learnt them, we take the nearest, or a large dev's best.
     """
-    new = {name: weight.clone() for name, weight in tagger.model.state_dict().items()}
+    new = copy_of_weights(tagger.model)
     corrections = random.Random(0).sample(corpus["train"], min(len(corpus["train"]), 200))
     dev_decides = corpus["dev"] is not corpus["train"]
     dev_decides &= types_of(corpus["dev"]).total() >= ENOUGH_ENTITIES
-    learnt = min(tagger.score(corrections)["f1"], 0.93)
 
     def move(share: float) -> None:
-        tagger.model.load_state_dict({k: old[k].lerp(new[k], share) for k in new})
+        for name, weight in tagger.model.named_parameters():
+            weight.data.copy_(old[name].lerp(new[name], share))
 
+    after = tagger.score(corrections)["f1"]
+    move(0)
+    before = tagger.score(corrections)["f1"]
+    # Learnt: an F1 of 0.93 and four fifths of what training gained, if training got that far.
+    learnt = min(max(0.93, before + 0.8 * (after - before)), after)
     dev_f1 = {}
     for share in 0.3, 0.4, 0.5, 0.6, 0.8, 1.0:
         move(share)
@@ -2851,7 +2858,7 @@ def run_epochs(
 ) -> None:
     """Train to the last epoch. Only the first process scores and saves."""
     model, config, history = tagger.model, tagger.config, run.history
-    old = {name: weight.clone() for name, weight in model.state_dict().items()} if goes_on else {}
+    old = copy_of_weights(model) if goes_on else {}
     schedule = make_optimizer(model, config, steps_per_epoch(examples, config) * config.epochs)
     parts: Json = {"model": model, "optimizer": schedule.optimizer, "schedule": schedule}
     for name in list(run.parts):

@@ -11,6 +11,7 @@ import math
 import os
 import random
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -2146,6 +2147,29 @@ def test_split_says_how_near_it_came(cli):
         "the nearest was 1.00"
         in cli("split", "--data", data, "--ooe-rate=.5", "--out=o", status=1).err
     )
+
+
+def test_an_experiment_is_reused_only_if_nothing_has_changed(config, tmp_path, monkeypatch):
+    script = Path(shutil.copy(sn.__file__, tmp_path))
+    accuracy = runpy.run_path(Path(sn.__file__).parent / ".ci/accuracy.py")["main"]
+    monkeypatch.setattr(sn, "__file__", str(script))
+    train, trainings = sn.train, []
+    monkeypatch.setattr(sn, "train", lambda config: trainings.append(config) or train(config))
+
+    def trains(*options):
+        trainings.clear()
+        monkeypatch.setattr(sys, "argv", ["", *flags(config), f"--runs={tmp_path}", *options])
+        accuracy()
+        return len(trainings)
+
+    assert [trains(), trains(), trains("--shares", "0.5", "1"), trains("--dropout=0")] == [
+        1,
+        0,
+        1,
+        1,
+    ]
+    script.write_text(SOURCE + "# edited")
+    assert trains() == 1
 
 
 # Rephrasing
