@@ -4,7 +4,7 @@
     python .ci/bench.py --model runs/wnut17-1 --peer-python PYTHON
     python .ci/bench.py --random-bert-large     # no network needed
 
-PYTHON is any Python with onnx, onnxruntime, safetensors and tokenizers. Without it, that peer is
+PYTHON is any Python with onnx, onnxruntime, safetensors and tokenizers<1. Without it, that peer is
 left out. Each contender lives in its own process, so its memory is its own. After a warm-up round
 they take turns, one pass each, so that a change in the machine's speed falls on all alike. The
 first row is splusner's median rate. Each other cell is a contender's time over splusner's in the
@@ -20,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -179,7 +180,8 @@ def compare(args: argparse.Namespace, task: str, words: dict[str, int]) -> None:
     for _ in range(1 + args.rounds):
         for load in words:
             for name, worker in workers.items():
-                print(load, file=worker.stdin, flush=True)
+                with suppress(BrokenPipeError):  # it has died, and its log will say why
+                    print(load, file=worker.stdin, flush=True)
                 reply = next((line for line in worker.stdout if line.startswith("took")), None)
                 _, seconds, peaks[name] = (reply or sys.exit(log.read_text())).split()
                 times[name, load].append(float(seconds))

@@ -1,7 +1,7 @@
 """The benchmark's ONNX Runtime peer: a BIO tagger in int8, with all of that runtime's fused layers.
 
 `bench.py` runs this under its `--peer-python`, which needs onnx, onnxruntime, safetensors and
-tokenizers, and neither torch nor splusner.
+tokenizers 0.23 (as transformers has it), and neither torch nor splusner.
 """
 
 import json
