@@ -3088,12 +3088,16 @@ class Treebank:
     def stand_in(self, tree: Tree, label: str) -> Sequence[str]:
         """The word, lemma and tags of the name whose sentences are, in sum, most like this one.
 
-        Each term puts forward its 20 heaviest names, so the work does not grow with the treebank.
+        Each term votes for its 20 heaviest names, so the work does not grow with the treebank.
         Ties go to the commonest name. `frequency` has no terms, so there everything is a tie.
         """
         ranks = self.names[label]
         terms = [(x, self.weights.get((label, t), {})) for t, x in self.tf_idf(tree).items()]
-        shortlist = {next(iter(ranks)), *(name for _, w in terms for name in islice(w, 20))}
+        votes: dict[str, float] = defaultdict(float)
+        for x, weights in terms:
+            for name, weight in islice(weights.items(), 20):
+                votes[name] += x * weight
+        shortlist = [next(iter(ranks)), *sorted(votes, key=lambda n: (-votes[n], ranks[n]))[:20]]
 
         def likeness(name: str) -> tuple[float, int]:
             return sum(x * weights.get(name, 0) for x, weights in terms), -ranks[name]
