@@ -2813,7 +2813,7 @@ def blend(tagger: Tagger, old: Mapping[str, Tensor], corpus: Corpus) -> None:
     # Learnt: an F1 of 0.93 and four fifths of what training gained, if training got that far.
     learnt = min(max(0.93, before + 0.8 * (after - before)), after)
     dev_f1 = {}
-    for share in 0.3, 0.4, 0.5, 0.6, 0.8, 1.0:
+    for share in 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0:
         move(share)
         if share == 1 or tagger.score(corrections)["f1"] >= learnt:
             dev_f1[share] = tagger.score(corpus["dev"])["f1"] if dev_decides else 0
