@@ -66,7 +66,8 @@ def scores_of(config: sn.Config, share: float, args: argparse.Namespace) -> dict
     tagger = bio.BioTagger(model) if args.bio or args.tagger else sn.Tagger.load(model)
     scores = {}
     for name, gold in sets.items():
-        found = [[e for e in each if e.label not in args.ignore] for each in tagger.find(gold)]
+        ignored = [] if name in corpus else args.ignore
+        found = [[e for e in each if e.label not in ignored] for each in tagger.find(gold)]
         scores[name] = sn.evaluate(gold, found)["f1"]
     return scores
 
