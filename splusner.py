@@ -49,7 +49,7 @@ import unicodedata
 import urllib.request
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache, cached_property, lru_cache, partial
@@ -1863,18 +1863,19 @@ def read_corpus(data: str | Path, reading: Reading, need: str = "") -> Corpus:
     return corpus
 
 
-def check_shared_types(gold: Iterable[Document], labels: Collection[str], split: str) -> None:
-    """Say which gold types cannot be found. If that is all of them, a score would mean nothing."""
-    wanted = sorted(types_of(gold))
-    ours = sorted(set(labels) - {NO_ENTITY})
-    unknown = [label for label in wanted if label not in ours]
-    if ours and unknown and unknown == wanted:
+def note_unknown_types(gold: Iterable[Document], labels: Iterable[str], split: str) -> None:
+    if unknown := sorted(types_of(gold).keys() - set(labels)):
+        note(f"Types that are only in {split} count as missed: {', '.join(unknown)}")
+
+
+def require_shared_type(gold: Iterable[Document], labels: Iterable[str]) -> None:
+    """If no gold type can be found, a score would mean nothing."""
+    wanted, ours = sorted(types_of(gold)), sorted(set(labels) - {NO_ENTITY})
+    if ours and wanted and set(ours).isdisjoint(wanted):
         raise InputError(
-            f"{split} has the types {', '.join(wanted)}, and none of {', '.join(ours)}. To score "
+            f"the data has the types {', '.join(wanted)}, and none of {', '.join(ours)}. To score "
             f"one as another, give `evaluate` a flag such as --rename {ours[0]}={wanted[0]}"
         )
-    if unknown:
-        note(f"Types that are only in {split} count as missed: {', '.join(unknown)}")
 
 
 def evaluate(
@@ -1966,6 +1967,12 @@ def repartition(corpus: Corpus, rate: float, seed: int) -> Corpus:
 
 def cpu_has(feature: str) -> bool:
     return bool(torch.cpu.get_capabilities().get(feature))
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and cpu_has("avx512_bf16")
 
 
 def choose_device(name: str) -> torch.device:
@@ -2244,11 +2251,7 @@ def to_int8(model: SpanModel, bits: int) -> None:
 def choose_float(model: SpanModel, precision: str) -> str:
     """For auto, bf16 if the hardware has it, as emulation is slow, and the encoder runs in it."""
     device = model.device
-    if device.type == "cuda":
-        has_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
-    else:
-        has_bf16 = device.type == "cpu" and cpu_has("avx512_bf16")
-    fastest = "bf16" if has_bf16 else "fp32"
+    fastest = "bf16" if has_bf16(device) else "fp32"
     chosen = fastest if precision == "auto" else precision
     if not isinstance(model.encoder.network, PackedBert):  # an encoder that cannot run fails now
         ids = torch.tensor([model.reader.row(SAMPLE)], device=device)
@@ -2411,7 +2414,8 @@ class Tagger:
     def evaluate(self, data: str | Path, threshold: float | None = None, **reading: str) -> Json:
         """The scores on an annotated file, or on a folder's test file, as `evaluate --json`."""
         corpus = read_corpus(data, Reading(**reading), need="test")
-        check_shared_types(corpus["test"], self.labels, "the data")
+        require_shared_type(corpus["test"], self.labels)
+        note_unknown_types(corpus["test"], self.labels, "the data")
         return self.score(corpus["test"], corpus.get("train", ()), threshold)
 
     def score(
@@ -2934,8 +2938,7 @@ def prepare(config: Config, run: Run) -> tuple[Tagger, list[Sentence], Corpus, b
     seed_torch(config.seed, choose_device(config.device))
     tagger = new_tagger(config, corpus["train"], saved)
     for split in sorted(corpus.keys() - {"train"}):
-        if unknown := sorted(types_of(corpus[split]).keys() - set(tagger.labels)):
-            note(f"Types that are only in {split} count as missed: {', '.join(unknown)}")
+        note_unknown_types(corpus[split], tagger.labels, split)
     if unknown := sorted(parse_pairs(config.type_names).keys() - set(tagger.labels)):
         raise InputError(f"--type-names: the training data has no type {', '.join(unknown)}")
 
@@ -3444,8 +3447,7 @@ def read_predictions(args: argparse.Namespace, gold: Sequence[Document]) -> list
         raise InputError(f"{path} has {len(predicted)} sentences, and the gold has {len(gold)}")
     types = sorted(types_of(predicted))
     names = dict(zip(types, renamed_labels(types, args.rename), strict=True))
-    if names and types_of(gold).keys().isdisjoint(names.values()):
-        check_shared_types(gold, names.values(), "the data")
+    require_shared_type(gold, names.values())
     renamed = [[e._replace(label=names[e.label]) for e in entities] for entities in found]
     return [[e for e in entities if e.label != NO_ENTITY] for entities in renamed]
 
@@ -3462,7 +3464,8 @@ def run_evaluate(args: argparse.Namespace) -> None:
         found = read_predictions(args, gold)
     else:
         tagger = open_model(args)
-        check_shared_types(gold, tagger.labels, "the data")
+        require_shared_type(gold, tagger.labels)
+        note_unknown_types(gold, tagger.labels, "the data")
         found = list(tagger.find(gold, args.threshold))
     if args.write:
         predicted = [replace(d, entities=e) for d, e in zip(gold, found, strict=True)]

@@ -38,7 +38,7 @@ import splusner as sn  # noqa: E402
 
 CORPORA = ["wnut17", "jnlpba"]
 GPU = torch.cuda.is_available()
-BF16 = torch.cuda.get_device_capability()[0] >= 8 if GPU else sn.cpu_has("avx512_bf16")
+BF16 = sn.has_bf16(torch.device("cuda" if GPU else "cpu"))
 DTYPE = "bfloat16" if BF16 else "float32"
 LINES, TRAINING_SENTENCES = (1000, 640) if GPU else (200, 64)
 ONE_TEXT = "Ada Quill flew from Tromsø to Lima on Friday ."
