@@ -15,10 +15,14 @@ import transformers as hf
 
 import splusner as sn
 
+DEVICE = sn.choose_device("auto")
+BF16 = sn.has_bf16(DEVICE)
+WORD = re.compile(r"['’]s\b|\w+|\S")  # of raw text: punctuation is split off, as in the corpora
 
-def first_subwords(row: hf.BatchEncoding) -> dict[int, int]:
-    """Where in the row each word begins."""
-    places = reversed(list(enumerate(row.word_ids())))
+
+def first_subwords(word_ids: list[int | None]) -> dict[int, int]:
+    """Where in a row each word begins."""
+    places = reversed(list(enumerate(word_ids)))
     return {word: place for place, word in places if word is not None}
 
 
@@ -26,7 +30,7 @@ def training_row(sentence: sn.Document, tokenizer: Any, tags: list[str]) -> sn.J
     words, word_tags = sn.words_and_tags(sentence)
     row = tokenizer(words, is_split_into_words=True, truncation=True)
     labels = [-100] * len(row["input_ids"])
-    for word, place in first_subwords(row).items():
+    for word, place in first_subwords(row.word_ids()).items():
         labels[place] = tags.index(word_tags[word])
     return {**row, "labels": labels}
 
@@ -42,7 +46,7 @@ def train(config: sn.Config) -> None:
         config.encoder,
         id2label=dict(enumerate(tags)),
         use_kernels=False,
-        attn_implementation="eager",  # the faster in bf16 on a CPU
+        attn_implementation="eager",  # the fused call trains slowly on a CPU
     )
 
     def f1(result: hf.EvalPrediction) -> dict[str, float]:
@@ -61,8 +65,9 @@ def train(config: sn.Config) -> None:
             per_device_train_batch_size=config.batch_size,
             warmup_steps=0.1,
             weight_decay=0.01,
-            bf16=torch.cuda.is_available() or sn.cpu_has("avx512_bf16"),
-            use_cpu=not torch.cuda.is_available(),
+            bf16=BF16,
+            use_cpu=DEVICE.type == "cpu",
+            per_device_eval_batch_size=64,
             train_sampling_strategy="group_by_length",
             eval_strategy="epoch",
             save_strategy="best",
@@ -79,31 +84,42 @@ def train(config: sn.Config) -> None:
         trainer.save_model(config.out)
 
 
+def pieces_of(document: sn.Document) -> list[Sequence[sn.Place]]:
+    """A sentence's tokens, or each paragraph's words, up to 150 at a time."""
+    text, parts = document.text, [document.tokens]
+    if document.tokens is None:
+        parts = [[m.span() for m in WORD.finditer(text, *place)] for place in sn.passages(text)]
+    return [*batched(places, 150, strict=False) for places in parts]
+
+
 class BioTagger:
     """A token classifier's folder or name, with the calls that `accuracy.py` makes of a Tagger."""
 
     def __init__(self, name: str | Path) -> None:
         self.tokenizer = hf.AutoTokenizer.from_pretrained(name, add_prefix_space=True)
-        self.model = hf.AutoModelForTokenClassification.from_pretrained(name, use_kernels=False)
+        model = hf.AutoModelForTokenClassification.from_pretrained(
+            name, use_kernels=False, attn_implementation="eager"
+        )
+        self.model = model.to(DEVICE)
 
     @torch.inference_mode()
-    def entities(self, text: str, places: Sequence[sn.Place]) -> Iterator[sn.Entity]:
-        words = [text[start:end] for start, end in places]
-        row = self.tokenizer(words, is_split_into_words=True, truncation=True, return_tensors="pt")
-        with torch.autocast("cpu", torch.bfloat16, enabled=sn.cpu_has("avx512_bf16")):
-            best = self.model(**row).logits[0].argmax(-1).tolist()
-        tags = [sn.NO_ENTITY] * len(words)
-        for word, place in first_subwords(row).items():
-            tags[word] = self.model.config.id2label[best[place]]
-        for span in sn.tags_to_spans(tags):
-            yield sn.Entity(places[span.first][0], places[span.last][1], span.label)
+    def spans(self, sentences: Sequence[list[str]]) -> Iterator[list[sn.Span]]:
+        options = {"truncation": True, "padding": True, "return_tensors": "pt"}
+        rows = self.tokenizer(list(sentences), is_split_into_words=True, **options).to(DEVICE)
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=BF16):
+            best = self.model(**rows).logits.argmax(-1).tolist()
+        for i, words in enumerate(sentences):
+            tags = [sn.NO_ENTITY] * len(words)
+            for word, place in first_subwords(rows.word_ids(i)).items():
+                tags[word] = self.model.config.id2label[best[i][place]]
+            yield sn.tags_to_spans(tags)
 
-    def find(self, documents: Sequence[sn.Document]) -> Iterator[list[sn.Entity]]:
-        """Raw text is read a paragraph at a time, with its punctuation split off as in training."""
-        word = re.compile(r"\w+|\S")
-        for document in documents:
-            text, parts = document.text, [document.tokens]
-            if document.tokens is None:
-                parts = [[m.span() for m in word.finditer(text, *p)] for p in sn.passages(text)]
-            pieces = [*batched(places, 150, strict=False) for places in parts]
-            yield [*self.entities(text, piece) for piece in pieces]
+    def find(self, documents: Sequence[sn.Document]) -> list[list[sn.Entity]]:
+        pieces = [(i, places) for i, d in enumerate(documents) for places in pieces_of(d)]
+        pieces.sort(key=lambda piece: len(piece[1]))
+        found: list[list[sn.Entity]] = [[] for _ in documents]
+        for batch in batched(pieces, 32, strict=False):
+            words = [[documents[i].text[a:b] for a, b in places] for i, places in batch]
+            for (i, places), spans in zip(batch, self.spans(words), strict=True):
+                found[i] += [sn.Entity(places[b][0], places[e][1], y) for b, e, y, _ in spans]
+        return found
