@@ -1411,7 +1411,7 @@ def parse_table(lines: Sequence[str]) -> Table:
     last_cells = {cells[-1] for cells in plain.values()}
 
     def is_comment(number: int, cells: list[str]) -> bool:
-        """ "# key = value" is one anywhere, and "# ..." above a sentence, unless it has a tag."""
+        """`# key = value` is one anywhere, and `# ...` above a sentence, unless it has a tag."""
         if re.match(r"#+ [\w.:-]+ = ", lines[number - 1]):
             return True
         has_tag = cells[-1] in last_cells or any(map(TAG.fullmatch, cells[1:]))
@@ -2048,7 +2048,10 @@ class PackedLayer(nn.Module):
     def forward(self, x: Tensor, groups: list[tuple[int, int]], apart: Tensor | None) -> Tensor:
         """`groups` has the number and the length of each run of rows that are equally long."""
         parts = self.qkv(x).split([n * length for n, length in groups])
-        attended = [self.attend(part, n[1], apart) for part, n in zip(parts, groups, strict=True)]
+        attended = [
+            self.attend(part, length, apart)
+            for part, (_, length) in zip(parts, groups, strict=True)
+        ]
         x = self.norm_1(x + self.dropout(self.mix(torch.cat(attended))))
         return self.norm_2(x + self.dropout(self.down(self.up(x))))
 
@@ -2672,8 +2675,8 @@ def inherited_model(saved: Tagger, labels: list[str], config: Config) -> SpanMod
 
 
 def fitted_config(config: Config, documents: Sequence[Document], saved: Tagger | None) -> Config:
-    """The settings with what a saved model fixes, and with the affixes and width the data needs."""
-    affixes, least_width = fitted_affixes(documents), 0
+    """The settings with what a saved model fixes, and with the affixes that the data needs."""
+    affixes = fitted_affixes(documents)
     if saved:
         kept = {name: getattr(saved.config, name) for name in INHERITED}
         for name, value in kept.items():
@@ -2681,12 +2684,12 @@ def fitted_config(config: Config, documents: Sequence[Document], saved: Tagger |
                 raise InputError(f"the saved model's {flag(name)} is {value}, and cannot change")
         config = replace(config, window=min(config.window, saved.config.window), **kept)
         affixes |= affix_set(saved.config.affixes) - {""}
-        least_width = saved.config.max_width
-    config = replace(config, affixes=config.affixes or ",".join(sorted(affixes)))
-    sentences = list(training_sentences(documents, config))
-    if not any(sentence.entities for sentence in sentences):
-        raise InputError("no training entity begins and ends with a word")
-    return replace(config, max_width=config.max_width or max(fitted_width(sentences), least_width))
+    return replace(config, affixes=config.affixes or ",".join(sorted(affixes)))
+
+
+def shares_a_type(saved: Tagger | None, documents: Iterable[Document]) -> bool:
+    """Whether the data goes on with a saved model's task. If not, it is a new task."""
+    return saved is not None and not types_of(documents).keys().isdisjoint(saved.labels)
 
 
 def new_tagger(
@@ -2694,18 +2697,23 @@ def new_tagger(
 ) -> Tagger:
     """A model that is ready to be trained on these documents."""
     config = fitted_config(config, documents, saved)
-    types = set(labels_of(training_sentences(documents, config))[1:])
+    sentences = list(training_sentences(documents, config))
+    labels = labels_of(sentences)
+    if labels == [NO_ENTITY]:
+        raise InputError("no training entity begins and ends with a word")
+    width = max(fitted_width(sentences), saved.config.max_width if saved else 0)
+    config = replace(config, max_width=config.max_width or width)
     if saved:
-        if not types.isdisjoint(saved.labels):  # otherwise it is a new task
-            types |= set(saved.labels[1:])
-        model = inherited_model(saved, [NO_ENTITY, *sorted(types)], config)
+        if shares_a_type(saved, documents):
+            labels[1:] = sorted({*labels[1:], *saved.labels[1:]})
+        model = inherited_model(saved, labels, config)
     else:
         with blaming(f"cannot use the encoder {config.encoder}", ValueError, ImportError):
             encoder, tokenizer = pretrained_encoder(config.encoder), pretrained_tokenizer(config)
         positions = encoder.layout.get("max_position_embeddings", 512)
         positions -= max(first_position(encoder.layout), 2)  # RoBERTa's kin skip two, as it does
         config = replace(config, window=min(config.window, positions))
-        model = span_model(encoder, tokenizer, [NO_ENTITY, *sorted(types)], config)
+        model = span_model(encoder, tokenizer, labels, config)
     model.to(choose_device(config.device)).eval()
     return Tagger(model, config, precision=choose_float(model, config.precision))
 
@@ -2932,8 +2940,7 @@ def prepare(config: Config, run: Run) -> tuple[Tagger, list[Sentence], Corpus, b
 
     is_saved = Path(config.encoder, MANIFEST).is_file()
     saved = Tagger.load(config.encoder, config.device, "fp32") if is_saved else None
-    old_types = set(saved.labels) if saved else set()
-    goes_on = not old_types.isdisjoint(types_of(corpus["train"]))
+    goes_on = shares_a_type(saved, corpus["train"])
     corpus = training_corpus(config, corpus, saved if goes_on else None)
     seed_torch(config.seed, choose_device(config.device))
     tagger = new_tagger(config, corpus["train"], saved)
@@ -2945,7 +2952,7 @@ def prepare(config: Config, run: Run) -> tuple[Tagger, list[Sentence], Corpus, b
     examples = training_examples(corpus["train"], tagger)
     steps = steps_per_epoch(examples, tagger.config)
     epochs = fitted_epochs(steps)
-    if old_types.issuperset(tagger.labels):  # mending takes fewer steps than learning a type
+    if saved and tagger.labels == saved.labels:  # mending takes fewer steps than learning a type
         epochs = min(epochs, max(math.ceil(20 / steps), 5))
     tagger.config = replace(tagger.config, epochs=config.epochs or epochs)
     tagger.templates = templates
