@@ -1722,7 +1722,7 @@ def as_version_2_decoded(tagger, text, threshold):
     return sn.as_json(Document(text), [likely[span] for span in sn.decode(spans)])["entities"]
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-2"])
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-3"])
 def test_a_released_model_predicts_what_it_did(tmp_path, name):
     Tagger.load(DATA / name).save(tmp_path)
     for folder in DATA / name, tmp_path:
@@ -1730,7 +1730,10 @@ def test_a_released_model_predicts_what_it_did(tmp_path, name):
         for line in (DATA / name / "predictions.jsonl").read_text("utf-8").splitlines():
             saved = json.loads(line)
             near = [e | {"score": pytest.approx(e["score"], abs=1e-4)} for e in saved["entities"]]
-            assert as_version_2_decoded(tagger, saved["text"], saved["threshold"]) == near
+            if name == "format-3":
+                assert tagger.predict(saved["text"], saved["threshold"])[0]["entities"] == near
+            else:
+                assert as_version_2_decoded(tagger, saved["text"], saved["threshold"]) == near
 
 
 def test_the_saved_threshold_is_the_default(tagger, tmp_path):
