@@ -23,7 +23,8 @@ Our answer, which helps more: disguise names in training, so that looking them u
     6. Disguising names and layout
     7. Training (Eq. 8)
 
-Every command runs Part I as it is written here, so an edit to it shows in the next result.
+The commands run Part I as it is written here, so train again and an edit will show. Only
+`read_conll` and `train_and_score` are not theirs: those two let Part I run without Part II.
 
 Shapes in comments: a batch has B rows of up to T subwords, and S spans in all. E, K and Y count the
 entities, templates and labels in play. d is the size of the encoder's vectors, d' of a length's.
@@ -70,7 +71,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 lazy import filelock
-lazy import transformers  # it takes seconds to import, and tagging seldom needs it
+lazy import transformers  # imported on first use, as that takes seconds and tagging seldom needs it
 
 # ##################################################################################################
 # Part I. The method
@@ -89,7 +90,7 @@ NO_ENTITY = "O"  # a label is this, or an entity type such as LOC
 
 @dataclass(slots=True)
 class Word:
-    """A corpus's word is just its text. The other fields matter when raw text is cut into words."""
+    """On a first reading, a word is just its text. The other fields are for raw text."""
 
     text: str
     space: str = " "  # what the encoder sees before it: nothing, for the "2" of "IL-2"
@@ -191,7 +192,7 @@ def candidate_spans(words: Sequence[Word], max_width: int) -> Iterator[tuple[int
     """
     for b in range(len(words)):
         width = 0
-        for e in range(b, min(b + 2 * max_width, len(words))):  # up to half may have no width
+        for e in range(b, min(b + 2 * max_width, len(words))):  # twice: hyphens have no width
             width += words[e].width
             if width > max_width:
                 break
@@ -230,7 +231,7 @@ class Reader:
         return ids or [self.tokenizer.unk_token_id]  # even an invisible word needs a vector
 
     def row(self, words: Iterable[Word]) -> list[int]:
-        ids = [*self.subwords(word) for word in words]
+        ids = [*self.subwords(word) for word in words]  # the star joins the words' lists into one
         return [self.tokenizer.cls_token_id, *ids, self.tokenizer.sep_token_id]
 
     def batch(self, sentences: Sequence[Sequence[Word]]) -> Batch:
@@ -319,7 +320,8 @@ class SpanModel(nn.Module):
         """F(z): each span's logit for each label, [S, Y]."""
         h_b = h[batch.sentence, batch.b_subword]  # [S, d]
         h_e = h[batch.sentence, batch.e_subword]  # [S, d]
-        length = (batch.e - batch.b).clamp(max=self.reader.max_width - 1)
+        length = batch.e - batch.b  # [S] 0 for one word
+        length = length.clamp(max=self.reader.max_width - 1)  # hyphens can take a span past that
         z_length = self.length(length.to(h.device))  # [S, d'] a learnt vector for each length
 
         z = [h_b, h_e]  # Eq. 2: z_b = [h_b; h_e]
@@ -533,10 +535,10 @@ def losses(
         return l1, torch.zeros_like(l1)
 
     by_entity = (len(statements.sentence), -1, statements.n_templates)  # E, Y, K
-    statement_vectors = c[len(sentences) :].unflatten(0, by_entity)
+    statement_vectors = c[len(sentences) :].unflatten(0, by_entity)  # they follow the sentences'
     similarity = similarities(c[statements.sentence], statement_vectors)
-    n_entities = sum(len(sentence.entities) for sentence in sentences)  # the drawn stand for all
-    return l1, n_entities * contrastive_loss(similarity, temperature)
+    n_entities = sum(len(sentence.entities) for sentence in sentences)
+    return l1, n_entities * contrastive_loss(similarity, temperature)  # from a mean to a sum
 
 
 # ==================================================================================================
@@ -544,8 +546,8 @@ def losses(
 #
 # A second answer to the paper's question. If "Milan" is a location fifty times, the cheapest way to
 # lower the loss is to remember it, and the model never learns to read "... is wonderful". So each
-# epoch we take that way out from it: "Milan" may turn up as "Mlian", "Parlin" or "milan".
-# New letters come from a *stock*, the words in names of the same type, which suits any script.
+# epoch we take that way out from it: "Milan" may turn up as "Mlian" or "Parlin", or in a
+# sentence with no capitals. New letters come from a *stock*: the words in names of the same type.
 # ==================================================================================================
 
 
@@ -666,17 +668,18 @@ def laid_out(
     """A run of sentences as one piece of running text. Line ends of its own stay as they are."""
     text = joined(run, [LINE_END] if rng.random() < 0.35 else [])
     if rng.random() < 0.4 and all(word.text != LINE_END.text for word in text.words):
-        text = wrapped(text, rng.choice([[LINE_END], [LINE_END, Word(">")]]), rng)
-    if rng.random() < 0.15:
+        quoted = [LINE_END, Word(">")]  # as in a reply to an e-mail
+        text = wrapped(text, rng.choice([[LINE_END], quoted]), rng)
+    if rng.random() < 0.15:  # a list of names goes before or after it
         text = joined(rng.sample([text, name_list(names, rng)], 2), [LINE_END])
-    if rng.random() < 0.18:
+    if rng.random() < 0.18:  # shouting, or a headline
         case = str.upper if rng.random() < 0.85 else str.capitalize
         text = Sentence(recased(text.words, case), text.entities)
     return text
 
 
 def runs_of(sentences: Iterable[Sentence], rng: random.Random) -> Iterator[list[Sentence]]:
-    """Neighbouring sentences, in runs of one to six that hold up to 80 words."""
+    """Neighbouring sentences, in runs of one to six. A run ends early rather than pass 80 words."""
     run: list[Sentence] = []
     wanted = 0
     for sentence in sentences:
@@ -691,6 +694,9 @@ def runs_of(sentences: Iterable[Sentence], rng: random.Random) -> Iterator[list[
 
 # ==================================================================================================
 # 7. Training
+#
+# Each epoch drops some sentences that have no entity, disguises the names, and joins neighbours, so
+# from here on a `Sentence` may hold several. Each batch then takes one step down Eq. 8's gradient.
 # ==================================================================================================
 
 
@@ -764,7 +770,7 @@ def steps_per_epoch(sentences: Sequence[Sentence], settings: Settings) -> int:
 
 
 def fitted_width(sentences: Iterable[Sentence]) -> int:
-    """Wide enough for 99.5% of the entities. A small corpus may lack long names, so at least 6."""
+    """Enough for 99.5% of the entities, but from 6 to 32: a small corpus may lack long names."""
     widths = sorted(e.last - e.first + 1 for s in sentences for e in s.entities)
     return min(max(widths[int(0.995 * len(widths))], 6), 32)
 
@@ -804,7 +810,7 @@ def train_epoch(
     bf16: bool = False,
 ) -> dict[str, float]:
     """One pass over the data. Returns the mean L1 of a sentence, and the mean L2 of an entity."""
-    templates = templates if settings.method == "splusner" else []
+    templates = templates if settings.method == "splusner" else []  # with none, L2 is 0
     total_l1, total_l2, n_sentences, n_entities = 0.0, 0.0, 0, 0
     model.train()  # dropout on
     for sentences in batches:
@@ -822,7 +828,7 @@ def train_epoch(
 
         total_l1 += l1.item()
         total_l2 += l2.item()
-        n_sentences += settings.batch_size
+        n_sentences += settings.batch_size  # near enough: only the last batch has fewer
         n_entities += sum(len(sentence.entities) for sentence in sentences)
     model.eval()
     return {"l1": total_l1 / n_sentences, "l2": total_l2 / max(n_entities, 1)}
