@@ -2,6 +2,7 @@
 
 import ast
 import csv
+import gc
 import hashlib
 import http.server
 import inspect
@@ -126,8 +127,10 @@ def name_corpus(folder):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def one_thread():
+def process():
     torch.set_num_threads(1)  # tiny matrices gain nothing from more
+    yield
+    gc.unfreeze()  # `main` froze what the tests had imported, which triton would report as a leak
 
 
 @pytest.fixture(scope="session")

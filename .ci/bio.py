@@ -72,6 +72,7 @@ def train(config: sn.Config) -> None:
             eval_strategy="epoch",
             save_strategy="best",
             save_only_model=True,
+            save_total_limit=1,
             load_best_model_at_end=True,
             metric_for_best_model="f1",
         )
